@@ -1,0 +1,37 @@
+"""Build memlab from the metadata in settings.ini."""
+
+import shutil
+from configparser import ConfigParser
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).parent
+settings = ConfigParser()
+settings.read(ROOT / "settings.ini", encoding="utf-8")
+project = settings["project"]
+
+
+class BuildWithData(build_py):
+    """Copy data/ into the wheel. A package_dir mapping would break editable installs."""
+
+    def run(self) -> None:
+        super().run()
+        shutil.copytree(ROOT / "data", Path(self.build_lib, "memlab", "_data"), dirs_exist_ok=True)
+
+
+def lines(value: str) -> list[str]:
+    return value.strip().splitlines()
+
+
+setup(
+    version=project["version"],
+    description=project["description"],
+    keywords=project["keywords"],
+    python_requires=project["python_requires"],
+    install_requires=lines(project["requirements"]),
+    extras_require={name: lines(value) for name, value in settings["extras"].items()},
+    packages=find_packages(include=["memlab*"]),
+    cmdclass={"build_py": BuildWithData},
+)
