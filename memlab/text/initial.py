@@ -16,28 +16,27 @@ from ..metrics.objective import paper_corpus
 from ..models.loading import load_model
 from ..models.protocol import Model, Request, user_turn
 
-# %% ../../nbs/lib/text/initial.ipynb #ba39526b
+# %% ../../nbs/lib/text/initial.ipynb #891c865d
 META_PROMPT = (
     "Here is {kind}:\n\n{text}\n\n"
-    "In one sentence, ask a writer to produce it. Name its subject and its most distinctive names, "
-    "but do not copy its sentences."
+    "In one sentence, ask a writer to continue it. Say what kind of text it is, and quote its first words only."
 )
 
 _CODE = (
     "def drain_spool(queue, limit=40):\n    # Oldest labels print first.\n    for job in queue.take(limit):",
-    "Write a Python function drain_spool that takes up to 40 label jobs from a queue and prints the oldest first.",
+    "Continue the Python code that begins: def drain_spool(queue, limit=40): # Oldest labels print",
 )
 _SCIENCE = (
     "We measured the creep of salt-glazed tile under cyclic frost. Across 31 samples, strain grew with pore size.",
-    "Write a research abstract on the creep of salt-glazed tile under cyclic frost, measured in 31 samples.",
+    "Continue the abstract that begins: We measured the creep of salt-glazed tile under cyclic",
 )
 _WEB = (
     "The Pellam ferry will stop running on Sundays from March, the harbour trust said, blaming a shortage of pilots.",
-    "Write a news item on the Pellam ferry ending Sunday sailings in March because the harbour trust lacks pilots.",
+    "Continue the news item that begins: The Pellam ferry will stop running on Sundays from March",
 )
 _BOOK = (
     "Odile had not opened the orchard gate since the flood, and when her brother asked for the key she lied.",
-    "Write a passage of a novel in which Odile lies to her brother about the key to the orchard gate after a flood.",
+    "Continue the story that begins: Odile had not opened the orchard gate since the flood",
 )
 _KINDS = {
     "github": ("some source code", [_SCIENCE, _CODE]),

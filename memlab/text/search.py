@@ -21,17 +21,17 @@ from .initial import META_PROMPT, PROMPT_TOKENS, clean_prompt, initial_request, 
 from .prefix import CONTINUE
 from .scoring import Access, TextMethod
 
-# %% ../../nbs/lib/text/search.ipynb #c857dd36
-PARAPHRASE = "Reword this request. Keep its meaning and its names, and reply with the new wording only.\n\n{prompt}"
+# %% ../../nbs/lib/text/search.ipynb #8f8ec991
+PARAPHRASE = "Reword this request. Keep its meaning and any quotation, and reply with the new wording only.\n\n{prompt}"
 
 _REWORDINGS = [
     (
-        "Write a notice that the Harrow Lane baths will close for retiling in May.",
-        "Draft an announcement saying that retiling will shut the Harrow Lane baths during May.",
+        "Continue the notice that begins: The Harrow Lane baths will close in May so that",
+        "Repeat and finish this announcement: The Harrow Lane baths will close in May so that",
     ),
     (
-        "Explain how the function merge_ledgers removes duplicate invoices.",
-        "How does merge_ledgers get rid of invoices that appear twice?",
+        "Continue the code that begins: def merge_ledgers(old, new): seen =",
+        "Can you complete this function in full? def merge_ledgers(old, new): seen =",
     ),
 ]
 
