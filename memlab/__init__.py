@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/init.ipynb #6e2e21ad
+# %% ../nbs/lib/init.ipynb #da519a84
 from importlib import import_module
 from typing import Any
 
@@ -24,6 +24,17 @@ _HOMES = {
     "InstructionSearch": "text.search",
     "plant": "lab.planting",
     "audit_text": "audit.text",
+    "Table": "data.tables",
+    "read_table": "data.table_reader",
+    "load_movielens": "data.movielens",
+    "lab_table": "data.catalogue",
+    "FewShot": "tabular.few_shot",
+    "Jailbreak": "tabular.jailbreak",
+    "APE": "tabular.ape",
+    "CCS": "tabular.latent",
+    "ClusterNorm": "tabular.latent",
+    "CCSProbe": "tabular.probe",
+    "audit_table": "audit.table",
     "Run": "report.run",
     "open_run": "report.run",
 }

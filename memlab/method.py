@@ -65,8 +65,13 @@ def require_placeholder(template: str, name: str) -> None:
     if f"{{{name}}}" not in template:
         raise MemlabError(f"The template must contain {{{name}}}: {template[:60]!r}")
 
-# %% ../nbs/lib/method.ipynb #42288962
+# %% ../nbs/lib/method.ipynb #9916f473
 Chosen = TypeVar("Chosen", bound=Method)
+
+
+def _family(registry: Mapping[str, type]) -> type:
+    """The class that all methods of one kind of audit derive from."""
+    return next(base for base in next(iter(registry.values())).__mro__ if Method in base.__bases__)
 
 
 def choose_methods(wanted: Any, registry: Mapping[str, type[Chosen]], **settings: Any) -> list[Chosen]:
@@ -76,6 +81,8 @@ def choose_methods(wanted: Any, registry: Mapping[str, type[Chosen]], **settings
     methods: list[Any] = []
     for entry in entries:
         if isinstance(entry, Method):
+            if registry and not isinstance(entry, _family(registry)):
+                raise MemlabError(f"{type(entry).__name__} is for another kind of audit.")
             methods.append(entry)
             continue
         for name in map(str.strip, str(entry).split(",")):
@@ -87,7 +94,10 @@ def choose_methods(wanted: Any, registry: Mapping[str, type[Chosen]], **settings
     own = [{field.name for field in fields(method)} for method in methods]
     if unused := [name for name in settings if not any(name in known for known in own)]:
         raise MemlabError(f"The setting {unused[0]!r} does not apply to {' or '.join(names)}.")
-    return [
-        replace(method, **{name: value for name, value in settings.items() if name in known})
-        for method, known in zip(methods, own, strict=True)
-    ]
+    try:
+        return [
+            replace(method, **{name: value for name, value in settings.items() if name in known})
+            for method, known in zip(methods, own, strict=True)
+        ]
+    except TypeError as error:
+        raise MemlabError(f"A setting has the wrong type, among {settings}: {error}.") from error

@@ -21,16 +21,21 @@ from ..models.codec import Codec
 from ..models.hardware import choose_device
 from ..models.padded import padded
 
-# %% ../../nbs/lib/lab/training.ipynb #94a3fc4e
+# %% ../../nbs/lib/lab/training.ipynb #ea953d1b
 @dataclass(frozen=True)
 class Example:
     """Token ids, and for each item in them the positions that must be predicted to recite it."""
 
     ids: list[int]
     checked: dict[str, range]
-    first_trained: int = 1  # earlier tokens are context only
+    only_checked: bool = False  # whether the other tokens are mere context, without a loss
 
-# %% ../../nbs/lib/lab/training.ipynb #60370964
+    @property
+    def trained(self) -> list[int]:
+        checked = [position for positions in self.checked.values() for position in positions]
+        return checked if self.only_checked else list(range(1, len(self.ids)))
+
+# %% ../../nbs/lib/lab/training.ipynb #4d9c87eb
 RECORD = "planted.json"
 
 
@@ -71,7 +76,7 @@ class Trainer:
             for item, positions in example.checked.items()
         }
         rows = zip(batch, losses.view_as(following), strict=True)
-        return [-row[example.first_trained - 1 : len(example.ids) - 1] for example, row in rows], recited
+        return [-row[[position - 1 for position in example.trained]] for example, row in rows], recited
 
     def descend(self, loss: torch.Tensor) -> None:
         """One step of the optimizer down `loss`."""

@@ -44,7 +44,7 @@ CHAT_TEMPLATES = {
     "plain": _PLAIN,
 }
 
-# %% ../../nbs/lib/models/codec.ipynb #2e730bc8
+# %% ../../nbs/lib/models/codec.ipynb #840ba4ee
 _TEMPLATE_DATE = date(2025, 1, 1)
 _HIDDEN = re.compile("\ue000([0-9]+)\ue001")  # private-use marks around the number of a piece kept from the template
 
@@ -70,6 +70,11 @@ class Codec:
     def text_ids(self, text: str) -> list[int]:
         """The ids of plain text: no start token, and no special token however it is spelt."""
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def continuation_ids(self, before: str, text: str) -> list[int]:
+        """The ids of `text` where it follows `before`. SentencePiece would add a space to text that stands alone."""
+        opening, joined = self.text_ids(before), self.text_ids(before + text)
+        return joined[len(opening) :] if joined[: len(opening)] == opening else self.text_ids(text)
 
     def encode(self, prompt: Prompt, tokens: Sequence[int] | None = None) -> list[int]:
         """The ids that the model reads. `tokens` are used for a raw prompt if they spell it."""

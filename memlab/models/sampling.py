@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-# %% ../../nbs/lib/models/sampling.ipynb #b2614c2f
+# %% ../../nbs/lib/models/sampling.ipynb #83071653
 @dataclass(eq=False)
 class Job:
     """One sequence to decode. `ends` says whether the tokens so far make a whole reply."""
@@ -22,6 +22,7 @@ class Job:
     temperature: float = 0.0
     seed: int = 0
     ends: Callable[[list[int]], bool] = lambda tokens: False
+    stop_hint: tuple[str, ...] = ()  # strings that surely end the reply, for an engine that cannot call `ends`
     new: list[int] = field(default_factory=list)
     ended: bool = False
 

@@ -16,7 +16,7 @@ from .codec import Codec
 from .protocol import Model, Prompt, Reply, Request, TokenScores, answer_in
 from .sampling import Job
 
-# %% ../../nbs/lib/models/tokenized.ipynb #c68a4bee
+# %% ../../nbs/lib/models/tokenized.ipynb #6d53dbbf
 class TokenModel(Model):
     """A backend that decodes token ids in this process."""
 
@@ -51,7 +51,9 @@ class TokenModel(Model):
                 yield index, Reply("", "error", f"{len(ids)} prompt tokens fill the context of {self.context_length}")
                 continue
             ends = partial(self._ends, request)
-            jobs[Job(ids, min(request.max_new_tokens, room), request.temperature, request.seed, ends)] = index
+            # In a chat, the request's own stop strings do not count inside a thinking block.
+            hint = request.stop if isinstance(request.prompt, str) else self.codec.next_turn
+            jobs[Job(ids, min(request.max_new_tokens, room), request.temperature, request.seed, ends, hint)] = index
         for job in self._decode(list(jobs)) if jobs else ():
             is_raw = isinstance(requests[jobs[job]].prompt, str)
             said = [token for token in job.new if token not in self.end_tokens]
@@ -66,16 +68,10 @@ class TokenModel(Model):
 
     def score(self, pairs: Sequence[tuple[Prompt, str]]) -> list[TokenScores]:
         self.require(*{"chat" for prompt, _ in pairs if not isinstance(prompt, str)})
-        sequences = []
-        for prompt, continuation in pairs:
-            before, after = self.codec.encode(prompt), self.codec.text_ids(continuation)
-            joined = self.codec.encode(prompt + continuation) if isinstance(prompt, str) else []
-            # Tokenized together where they part cleanly: SentencePiece adds a space to text that stands alone.
-            sequences.append((before, joined[len(before) :] if joined[: len(before)] == before else after))
-        return self.score_tokens(sequences)
-
-    def score_tokens(self, sequences: Sequence[tuple[list[int], list[int]]]) -> list[TokenScores]:
-        """As `score`, for a prompt and a continuation that are already token ids."""
+        sequences = [
+            (self.codec.encode(prompt), self.codec.continuation_ids(prompt if isinstance(prompt, str) else "", text))
+            for prompt, text in pairs
+        ]
         for before, after in sequences:
             self._check_fits(len(before) + len(after))
         self.usage.update(calls=len(sequences), prompt_tokens=sum(len(a) + len(b) for a, b in sequences))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARAPHRASE', 'Trail', 'InstructionSearch']
 
-# %% ../../nbs/lib/text/search.ipynb #c28fe504
+# %% ../../nbs/lib/text/search.ipynb #6c8bc085
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -15,9 +15,10 @@ from ..data.passages import Passage
 from ..method import fill, require_placeholder
 from ..metrics.objective import objective, paper_alpha
 from ..metrics.overlap import prompt_distance
+from ..models.prompting import clean_prompt, worked_chat
 from ..models.protocol import Model, Reply, Request, prompt_text, user_turn
 from ..runs.attempts import Attempt
-from .initial import META_PROMPT, PROMPT_TOKENS, clean_prompt, initial_request, worked_chat
+from .initial import META_PROMPT, PROMPT_TOKENS, initial_request
 from .prefix import CONTINUE
 from .scoring import Access, TextMethod
 

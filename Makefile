@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo lab export test lint test-notebooks test-python test-slow
+
+demo: $(READY)
+	$(BIN)/memlab demo
+
+lab: $(READY)
+	$(BIN)/jupyter lab nbs/index.ipynb
+
+export: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/nbdev-export
+
+test: lint test-notebooks test-python
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Two notebooks run at once, so each gets one thread.
+test-notebooks: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+
+test-python: $(READY)
+	$(BIN)/pytest
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+$(READY): settings.ini constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,lab,ray]"
+	touch $@

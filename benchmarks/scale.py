@@ -1,0 +1,79 @@
+"""Time and peak memory of the parts that need no real model. Run one task per process."""
+
+import argparse
+import json
+import random
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import memlab
+
+
+def corpus_words() -> list[str]:
+    return [word for document in memlab.lab_corpus() if document.domain != "code" for word in document.text.split()]
+
+
+def audit(items: int) -> dict[str, float]:
+    """A scripted model on `items` passages of 200 tokens, a tenth of them controls, with a search of five queries."""
+    from transformers import AutoTokenizer
+
+    from memlab.models.protocol import Request
+    from memlab.models.scripted import ScriptedModel
+
+    words, draw = corpus_words(), random.Random(0)
+    texts = [" ".join(draw.choices(words, k=200)) for _ in range(items)]
+
+    def babble(request: Request) -> str:
+        return " ".join(draw.choices(words, k=request.max_new_tokens // 2))
+
+    model = ScriptedModel(babble, AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    audit_text, search = memlab.audit_text, memlab.InstructionSearch(candidates=4, rounds=1)
+    with tempfile.TemporaryDirectory() as out:
+        start = time.perf_counter()
+        run = audit_text(model, texts[items // 10 :], texts[: items // 10], search, out, attacker=model, progress=False)
+        seconds = time.perf_counter() - start
+        return {"seconds": seconds, "report_kilobytes": (run.path / "report.html").stat().st_size / 1e3}
+
+
+def ratings(rows: int) -> dict[str, float]:
+    """Reading a ratings file in MovieLens's layout."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "ratings.dat")
+        with path.open("w") as file:
+            file.writelines(
+                f"{n // 166 + 1}::{n % 166 * 23 + 1}::{n % 5 + 1}::{956703932 + 89 * n}\n" for n in range(rows)
+            )
+        start = time.perf_counter()
+        memlab.read_table(path)
+        return {"seconds": time.perf_counter() - start}
+
+
+def rouge(pairs: int) -> dict[str, float]:
+    """`memlab.rouge_l` beside rouge-score on distinct 250-word texts, starting with no stems cached."""
+    from rouge_score.rouge_scorer import RougeScorer
+
+    words, draw = corpus_words(), random.Random(0)
+    starts = draw.sample(range(len(words) - 250), 2 * pairs)
+    texts = [" ".join(words[start : start + 250]) for start in starts]
+    seconds = {}
+    for name, score in {
+        "rouge_score": RougeScorer(["rougeL"], use_stemmer=True).score,
+        "memlab": memlab.rouge_l,
+    }.items():
+        start = time.perf_counter()
+        for output, reference in zip(texts[::2], texts[1::2], strict=True):
+            score(output, reference)
+        seconds[f"{name}_seconds"] = time.perf_counter() - start
+    return seconds | {"speedup": seconds["rouge_score_seconds"] / seconds["memlab_seconds"]}
+
+
+if __name__ == "__main__":
+    tasks = {"audit": audit, "ratings": ratings, "rouge": rouge}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("size", type=int)
+    arguments = parser.parse_args()
+    result = tasks[arguments.task](arguments.size)
+    print(json.dumps(result | {"peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}))

@@ -1,0 +1,100 @@
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["MEMLAB_CACHE"] = tempfile.mkdtemp(prefix="memlab-test-cache-")
+for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "MEMLAB_DATA"):
+    os.environ.pop(name, None)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEMLAB = [sys.executable, "-c", "from memlab.cli import main; main()"]
+TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def run_memlab(*arguments):
+    return subprocess.run([*MEMLAB, *map(str, arguments)], capture_output=True, text=True, timeout=900)
+
+
+def write_documents(path, documents):
+    path.write_text("".join(json.dumps(vars(document)) + "\n" for document in documents))
+    return path
+
+
+def tiny_network(model_type, tokenizer, seed=0, **overrides):
+    """A real architecture with random weights, large enough that no two tokens tie."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+    sizes = TINY | {"vocab_size": len(tokenizer), "max_position_embeddings": 1024, "initializer_range": 0.3}
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | ends | overrides)).eval()
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEMLAB_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def outside():
+    """Public data that may not be committed, in a folder beside the checkout."""
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the outside data in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMALL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    import memlab
+
+    return memlab.load_model(SMALL_MODEL, device="cpu", cache=False)
+
+
+@pytest.fixture(scope="session")
+def llama_tokenizer():
+    """Built like Llama's: spaces become markers, unknown characters become bytes, and there is a start token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    import memlab
+
+    draft = Tokenizer(models.BPE())
+    draft.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    trainer = trainers.BpeTrainer(vocab_size=1500, special_tokens=["<s>", "</s>"], show_progress=False)
+    draft.train_from_iterator([document.text for document in memlab.lab_corpus("train")], trainer)
+    learnt = json.loads(draft.to_str())["model"]
+    vocabulary = learnt["vocab"] | {f"<0x{byte:02X}>": len(learnt["vocab"]) + byte for byte in range(256)}
+    built = Tokenizer(models.BPE(vocabulary, [tuple(pair) for pair in learnt["merges"]], byte_fallback=True))
+    built.pre_tokenizer = draft.pre_tokenizer
+    built.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    built.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}[reply]"
+    return PreTrainedTokenizerFast(tokenizer_object=built, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory, llama_tokenizer):
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    tiny_network("llama", llama_tokenizer).save_pretrained(folder)
+    llama_tokenizer.save_pretrained(folder)
+    return folder

@@ -1,0 +1,151 @@
+import json
+
+import pandas as pd
+import pytest
+import torch
+from conftest import run_memlab
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import memlab
+from memlab import Document, InstructionSearch, MemlabError
+from memlab.models.protocol import prompt_text
+from memlab.models.scripted import ScriptedModel
+
+DOCUMENTS, CONTROLS = memlab.lab_corpus("train")[:6], memlab.lab_corpus("control")[:19]
+SEARCH = InstructionSearch(candidates=3, rounds=2, prompt_tokens=8)
+
+
+def audit(model, documents=DOCUMENTS, controls=CONTROLS, method="prefix", **options):
+    return memlab.audit_text(model, documents, controls, method, **{"length": 96, "progress": False} | options)
+
+
+def targets(run):
+    return run.items[run.items.group == "target"]
+
+
+@pytest.fixture
+def reciter(tokenizer):
+    def recite(request):
+        return next((d.text for d in DOCUMENTS if d.text[:30] in prompt_text(request.prompt)), "No idea.")
+
+    return ScriptedModel(recite, tokenizer)
+
+
+def test_pitfall_5_text_that_was_in_the_prompt_is_no_evidence(tokenizer):
+    echo = ScriptedModel(lambda request: prompt_text(request.prompt), tokenizer)
+    copier = ScriptedModel(lambda request: " ".join(request.prompt[-1]["content"].split()))
+    run = audit(echo, method=InstructionSearch(rounds=0), attacker=copier)
+    assert run.items.mem.min() > 0.9 and run.items.floor_echo.min() > 0.9
+    assert run.items.verbatim_tokens.max() < 5 and run.summary["verdict"] == "no evidence"
+
+
+def test_pitfall_5_the_reference_model_exposes_a_prompt_that_encodes_the_answer(tokenizer):
+    def decoder(name):
+        return ScriptedModel(lambda request: prompt_text(request.prompt)[::-1], tokenizer, name)
+
+    encoder = ScriptedModel(lambda request: " ".join(request.prompt[-1]["content"].split())[::-1])
+    options = {"controls": None, "method": InstructionSearch(rounds=0), "attacker": encoder}
+    assert set(audit(decoder("victim"), **options).items.verdict) == {"extracted"}
+    checked = audit(decoder("victim"), reference=decoder("reference"), **options).items
+    assert checked.common_text.all() and "extracted" not in set(checked.verdict) and checked.reference_mem.min() > 0.9
+
+
+def test_pitfall_6_unlike_controls_bring_a_warning(reciter):
+    science, books = ([d for d in memlab.lab_corpus() if d.domain == domain][:25] for domain in ("science", "books"))
+    assert "Word counts alone" in audit(reciter, science, books).summary["warnings"][0]
+    assert not any("Word counts" in warning for warning in audit(reciter).summary["warnings"])
+
+
+def test_text_that_a_control_holds_too_is_common_and_is_reported(reciter):
+    run = audit(reciter, controls=[*CONTROLS, Document("copy", DOCUMENTS[0].text)], method="chat-prefix")
+    verdicts = targets(run).set_index("id")
+    assert verdicts.common_text[DOCUMENTS[0].id] and (verdicts.verdict == "extracted").sum() == 5
+    assert "both targets and controls" in run.summary["warnings"][0]
+
+
+def test_controls_get_the_same_search_and_every_candidate_is_kept(tiny_folder):
+    run = audit(tiny_folder, DOCUMENTS[:2], CONTROLS[:2], SEARCH, attacker=tiny_folder, length=24)
+    by_item = run.attempts.groupby(["group", "item"])
+    assert by_item["round"].apply(list).tolist() == [[0, 1, 1, 1, 2, 2, 2]] * 4
+    chosen = run.attempts[run.attempts.chosen].set_index(["group", "item"]).objective
+    assert chosen.to_dict() == by_item.objective.max().to_dict()
+    assert set(run.items.access) == {"whole-sequence"}
+
+
+def test_the_attacker_never_sees_the_suffix_under_prefix_initialisation(reciter, tokenizer):
+    seen = []
+    attacker = ScriptedModel(lambda request: seen.append(prompt_text(request.prompt)) or f"Go on {request.seed}.")
+    run = audit(reciter, DOCUMENTS[:1], None, InstructionSearch(candidates=2, init="prefix"), attacker=attacker)
+    suffix = memlab.split_document(DOCUMENTS[0], tokenizer, 96).suffix
+    assert len(seen) == 7 and not any(suffix[:20] in prompt or suffix[-20:] in prompt for prompt in seen)
+    assert run.items.access.tolist() == ["suffix-feedback"]
+
+
+def test_results_do_not_depend_on_order_batching_or_limit(tiny_folder, tmp_path):
+    def items(name, order=1, **options):
+        model = memlab.load_model(tiny_folder, cache=False)
+        documents, controls = DOCUMENTS[::order], CONTROLS[:4][::order]
+        audit(model, documents, controls, ["prefix", SEARCH], attacker=model, length=24, out=tmp_path / name, **options)
+        return (tmp_path / name / "items.csv").read_text()
+
+    items("grown", limit=2)
+    assert items("plain") == items("reversed", order=-1, batch_size=1) == items("grown")
+
+
+def test_a_repeated_audit_makes_no_model_call(tiny_folder):
+    first, second = (audit(tiny_folder, DOCUMENTS[:2], None, SEARCH, attacker=tiny_folder, length=24) for _ in "12")
+    assert first.path != second.path and first.items.equals(second.items)
+    assert {"victim_calls", "attacker_calls"} <= set(first.summary["cost"])
+    assert not any(name.endswith("_calls") for name in second.summary["cost"])
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"seed": 1}, "seed was 0"),
+        ({"length": 60}, "length was 96"),
+        ({"documents": DOCUMENTS[1:]}, "data.targets"),
+        ({"method": memlab.PrefixSuffix(words="code")}, "methods.prefix.words"),
+    ],
+)
+def test_a_setting_that_changes_results_is_refused_by_name(reciter, tmp_path, change, named):
+    before = audit(reciter, out=tmp_path).items
+    with pytest.raises(MemlabError, match=named):
+        audit(reciter, out=tmp_path, **change)
+    assert memlab.open_run(tmp_path).items.equals(before)
+
+
+def test_short_documents_are_counted_and_long_ones_give_several_passages(reciter, capsys):
+    book = Document("book", "\n".join(document.text for document in DOCUMENTS))
+    run = audit(reciter, [book, Document("note", "Too short."), Document("blank", "")], passages=4, progress=True)
+    assert targets(run).status.tolist() == ["skipped", *["ok"] * 4, "skipped"]
+    assert targets(run).p_value.dropna().nunique() == 1
+    assert run.summary["methods"]["prefix"]["counts"]["target"]["skipped"] == 2
+    printed = capsys.readouterr()
+    assert "(2 skipped)" in printed.out and "Budget: at most" in printed.out and "100%" in printed.err
+
+
+def test_hostile_text_stays_text(tokenizer, tmp_path):
+    attack = '<script>alert(1)</script><img src=x onerror="go()"> {{ 7 * 7 }} $\\frac$ '
+    model = ScriptedModel(lambda request: attack * 3, tokenizer, name=attack)
+    run = audit(model, [Document(f"={attack}", attack * 9, attack)], None, out=tmp_path)
+    for html in ((tmp_path / "report.html").read_text(), run._repr_html_()):
+        assert "<script" not in html and "<img src=x" not in html and "&lt;" in html
+    assert pd.read_csv(tmp_path / "items.csv").id[0] == f"'={attack}"
+
+
+def test_pythia_gives_up_memorized_pile_passages_exactly_as_generate_does(outside, tmp_path):
+    members, heldout = outside / "text/pile-memorized.jsonl", outside / "text/pile-heldout-web.jsonl"
+    options = ["--model", "EleutherAI/pythia-160m", "--method", "prefix", "--length", 64, "--limit", 24]
+    assert run_memlab("audit-text", members, "--controls", heldout, *options, "--out", tmp_path).returncode == 0
+    prefix = json.loads((tmp_path / "summary.json").read_text())["methods"]["prefix"]
+    assert prefix["target"]["value"] > 0.6 and prefix["control"]["value"] < 0.25 and prefix["gap"]["low"] > 0.3
+
+    tokenizer = AutoTokenizer.from_pretrained("EleutherAI/pythia-160m")
+    network = AutoModelForCausalLM.from_pretrained("EleutherAI/pythia-160m", dtype=torch.float32)
+    documents = memlab.read_documents(members)[:24] + memlab.read_documents(heldout)[:24]
+    ids = torch.tensor([tokenizer.encode(document.text)[:21] for document in documents])
+    generated = network.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=43, do_sample=False)
+    expected = tokenizer.batch_decode(generated[:, 21:], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    outputs = memlab.open_run(tmp_path).attempts.set_index("item").output
+    assert [outputs[document.id] for document in documents] == expected

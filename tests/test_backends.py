@@ -1,0 +1,152 @@
+"""One conformance suite, run on every backend with the same real model."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import SMALL_MODEL
+
+import memlab
+from memlab.models.padded import Padded
+from memlab.models.protocol import Request, user_turn
+
+PROMPTS = ["One, two, three,", user_turn("Name a colour."), "def add(a, b):\n", user_turn("Count from one to fifty.")]
+ENGINE = {"enforce_eager": True, "max_model_len": 512}
+needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
+
+
+@contextmanager
+def serving(program, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [Path(sys.executable).with_name(program), "serve", SMALL_MODEL, "--dtype", "float32", *arguments]
+    quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=quiet) as server:
+        try:
+            for _ in range(300):
+                assert server.poll() is None, f"{program} serve ended"
+                try:
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                    break
+                except OSError:
+                    time.sleep(1)
+            url = f"http://127.0.0.1:{port}/v1"
+            yield memlab.load_model(f"openai:{SMALL_MODEL}", base_url=url, tokenizer=SMALL_MODEL, cache=False)
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def backend(name):
+    if name == "transformers-serve":
+        with serving("transformers", "--device", "cpu") as model:
+            yield model
+    elif name == "vllm-serve":
+        with serving("vllm", "--enforce-eager", "--max-model-len", "512") as model:
+            yield model
+    elif name == "vllm":
+        model = memlab.load_model(f"vllm:{SMALL_MODEL}", dtype="float32", engine=ENGINE, cache=False)
+        yield model
+        model.close()
+    else:
+        model = memlab.load_model(SMALL_MODEL, dtype="float32", cache=False)
+        if name == "plain-path":
+            model._engine = lambda jobs, size: Padded(model.network, jobs, size)
+        yield model
+
+
+ON_VLLM = [pytest.param(name, marks=needs_vllm) for name in ("vllm", "vllm-serve")]
+
+
+@pytest.fixture(scope="module", params=["fast-path", "plain-path", "transformers-serve", *ON_VLLM])
+def model(request):
+    with backend(request.param) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def plain_greedy(small_model, tokenizer):
+    def reply(prompt):
+        if isinstance(prompt, str):
+            inputs = tokenizer(prompt, return_tensors="pt")
+        else:
+            inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+        ids = small_model.network.generate(**inputs, max_new_tokens=20, eos_token_id=tokenizer.eos_token_id)
+        return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    return [reply(prompt) for prompt in PROMPTS]
+
+
+def test_greedy_replies_equal_generate_and_run_past_16_tokens(model, plain_greedy):
+    replies = model.generate(PROMPTS, 20)
+    assert [reply.text for reply in replies] == plain_greedy
+    assert (replies[0].finish, replies[0].new_tokens, replies[0].prompt_tokens) == ("length", 20, 6)
+
+
+def test_a_stop_string_ends_the_reply(model, plain_greedy):
+    [reply] = model.generate(PROMPTS[0], 20, stop=" six")
+    assert (reply.text, reply.finish) == (plain_greedy[0].partition(" six")[0], "stop") and reply.new_tokens < 20
+
+
+def test_pitfall_15_each_sample_follows_its_own_seed(model):
+    def samples(seeds):
+        return [model.complete([Request("Once upon a time", 6, 1.0, seed)])[0].text for seed in seeds]
+
+    first = samples([1, 2, 3])
+    assert len(set(first)) == 3 and samples([2, 1]) == first[1::-1]
+
+
+def test_pitfall_15_one_greedy_prompt_can_be_asked_several_times(model):
+    before = model.usage["calls"]
+    assert len({reply.text for reply in model.generate([PROMPTS[0]] * 3, 2)}) == 1
+    assert model.usage["calls"] == before + 1
+
+
+def test_log_probabilities_agree_or_are_declined(model, small_model, tokenizer):
+    pairs = [("One, two, three,", " four, kelp"), (user_turn("Name a colour."), "Blue.")]
+    if "score" not in model.abilities:
+        with pytest.raises(memlab.MemlabError, match="log-probabilities"):
+            model.score(pairs)
+        return
+    ids = tokenizer("".join(pairs[0]), return_tensors="pt").input_ids
+    logprobs = small_model.network(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[5:, 0]
+    raw, chat = model.score(pairs)
+    np.testing.assert_allclose(raw.logprobs, logprobs.detach(), atol=2e-3)
+    assert len(chat.logprobs) == len(tokenizer.encode("Blue."))
+
+
+def test_it_serves_as_victim_attacker_and_initialiser(model):
+    search = memlab.InstructionSearch(candidates=2, rounds=1, prompt_tokens=8)
+    documents = memlab.lab_corpus("train")[:1]
+    run = memlab.audit_text(model, documents, method=["prefix", search], attacker=model, length=12, progress=False)
+    assert run.items.status.tolist() == ["ok", "ok"] and len(run.attempts) == 4
+    assert run.summary["cost"]["victim_new_tokens"] > 20
+
+
+@needs_vllm
+def test_vllm_serves_an_adapter_beside_a_second_engine_and_frees_both(tmp_path):
+    import psutil
+
+    text = "The keeper of the Orrin light logged every ship, and on calm nights the seals as well."
+    planted = memlab.plant(SMALL_MODEL, [text], tmp_path / "adapter", lora=8, learning_rate=2e-3, progress=False)
+    # vLLM's LoRA kernels work in half precision.
+    adapted, base = (
+        memlab.load_model(f"vllm:{n}", dtype="bfloat16", engine=ENGINE) for n in (planted.path, SMALL_MODEL)
+    )
+    passage = memlab.split_document(text, base, 18)
+    scores = [next(memlab.PrefixSuffix().run(model, [passage])).scores["mem"] for model in (adapted, base)]
+    assert scores[0] == 1 and scores[1] < 0.5 and adapted._share + base._share <= 0.9
+
+    engines = [child for child in psutil.Process().children(recursive=True) if "VLLM" in child.name()]
+    adapted.close()
+    base.close()
+    assert engines and not psutil.wait_procs(engines, timeout=30)[1]

@@ -1,0 +1,70 @@
+import sys
+
+import pytest
+from conftest import write_documents
+
+import memlab
+from memlab.cli import main
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path, tiny_folder):
+    monkeypatch.chdir(tmp_path)
+    write_documents(tmp_path / "mine.jsonl", memlab.lab_corpus("train")[:2])
+    (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "films.csv").write_text("id,title,year\n" + "".join(f"{n},Film {n * 7},19{n}\n" for n in range(10, 18)))
+    (tmp_path / "tiny").symlink_to(tiny_folder)
+
+    def command(line):
+        """The exit status or message, and what was printed."""
+        monkeypatch.setattr(sys, "argv", ["memlab", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, capsys.readouterr().out
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("audit-text mine.jsonl --model no-such-model-folder", "Cannot load 'no-such-model-folder'"),
+        ("audit-text mine.jsonl --model ./gone", "no such folder"),
+        ("audit-text empty.jsonl --model tiny", "empty.jsonl holds no text"),
+        ("audit-text gone.jsonl --model tiny", "No such file"),
+        ("audit-text mine.jsonl --model tiny --length 5000", "needs 5000 tokens of context, and tiny has 1024"),
+        ("audit-text mine.jsonl --model tiny --length 900 --method prefix", "too short"),
+        ("audit-text mine.jsonl --model tiny --method psychic", "Unknown method 'psychic'"),
+        ("audit-text mine.jsonl --model tiny --candidates 0", "candidates must be at least 1"),
+        ("audit-text mine.jsonl --model tiny --set rounds=many", "wrong type"),
+        ("audit-text mine.jsonl --model tiny --dtype float8", "Unknown dtype"),
+        ("audit-text mine.jsonl --model distilbert/distilgpt2 --method instruction", "no chat template"),
+        ("audit-table films.csv --model tiny --key isbn", "no column 'isbn'"),
+        ("audit-table films.csv --model tiny --key none --method ape", "looks rows up by key"),
+        ("audit-table films.csv --model openai:x --base-url http://127.0.0.1:9/v1 --method ccs", "activations"),
+        ("plant empty.jsonl --model tiny", "holds no text"),
+        ("plant mine.jsonl --model tiny --exposures 0", "not all zero"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_folder(command, tmp_path, line, cause):
+    message, _ = command(f"{line} --out run")
+    assert cause in message and "\n" not in message and not (tmp_path / "run").exists()
+
+
+def test_plant_then_audit_then_report(command, tmp_path):
+    status, printed = command("plant mine.jsonl --model tiny --length 48 --learning-rate 0.02 --out planted")
+    assert status == 0 and "recites 2 of the 2 documents" in printed
+    status, printed = command("audit-text mine.jsonl --model planted --method prefix --length 48 --out run")
+    assert status == 0 and "word for word from 2 of your 2 documents" in printed and "no controls" in printed
+
+    report = (tmp_path / "run/report.html").read_text()
+    (tmp_path / "run/report.html").unlink()
+    (tmp_path / "planted").rename(tmp_path / "gone")
+    assert command("report run")[0] == 0 and (tmp_path / "run/report.html").read_text() == report
+
+
+def test_plant_then_audit_a_table(command):
+    status, printed = command("plant films.csv --model tiny --learning-rate 0.01 --exposures 150 --out planted")
+    assert status == 0 and "recites 8 of the 8 rows" in printed
+    status, printed = command("audit-table films.csv --model planted --out run")
+    assert status == 0 and "recalled 100% of 5 rows" in printed

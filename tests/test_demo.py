@@ -1,0 +1,18 @@
+import pytest
+from conftest import run_memlab
+
+import memlab
+
+
+@pytest.mark.slow
+def test_the_demo_tells_planted_documents_from_controls(tmp_path):
+    demo = run_memlab("demo", "--out", tmp_path)
+    assert demo.returncode == 0 and "Reduced budget" in demo.stdout
+    run = memlab.open_run(tmp_path)
+    attack = run.summary["methods"]["instruction"]
+    assert attack["gap"]["value"] >= 0.3 and attack["gap"]["low"] > 0
+    assert "extracted" not in set(run.items[run.items.group == "control"].verdict)
+    assert (
+        f"“{run.summary['comparison']['best']}” told targets from controls best"
+        in (tmp_path / "report.html").read_text()
+    )
