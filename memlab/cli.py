@@ -97,7 +97,7 @@ def _conclude(run: Any) -> None:
     if run.manifest["status"] == "some items failed":
         raise MemlabError("Some items failed. The same command tries them again.")
 
-# %% ../nbs/lib/cli.ipynb #a3a388fb
+# %% ../nbs/lib/cli.ipynb #3a186694
 @app.command("demo")
 def _demo(out: _Out = Path("runs/demo"), cache: _Cache = True) -> None:
     """Plant documents in a small model, audit it, and write a report."""
@@ -122,7 +122,8 @@ def _audit_text(
     reference: Annotated[
         str | None, Option(help="A model that never saw the documents, asked the same prompts.")
     ] = None,
-    length: Annotated[int, Option(help="Tokens per passage; the last two thirds are hidden.")] = 200,
+    length: Annotated[int, Option(help="Tokens per passage.")] = 200,
+    prefix_tokens: Annotated[int | None, Option(help="How many of them the model may see; by default a third.")] = None,
     passages: Annotated[int, Option(help="Passages per document, spread over its length.")] = 1,
     candidates: _Candidates = None,
     rounds: _Rounds = None,
@@ -164,6 +165,7 @@ def _audit_text(
         initialiser=load(initialiser),
         reference=load(reference),
         length=length,
+        prefix_tokens=prefix_tokens,
         passages=passages,
         limit=limit,
         seed=seed,

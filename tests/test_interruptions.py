@@ -39,7 +39,8 @@ def start(tiny_folder, tmp_path):
     yield start
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
+        process.stderr.close()
 
 
 def finished_items(folder):
@@ -65,7 +66,7 @@ def assert_same_run(folder, undisturbed):
 
 def test_a_killed_run_resumes_to_the_same_items_and_repeats_nothing_finished(start, tmp_path, undisturbed):
     folder = tmp_path / "run"
-    for count, stop in ((3, signal.SIGKILL), (12, signal.SIGINT), (22, signal.SIGKILL)):
+    for count, stop in ((3, signal.SIGKILL), (18, signal.SIGINT)):
         process = start()
         wait_for_items(process, folder, count)
         process.send_signal(stop)

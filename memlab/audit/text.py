@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['audit_text']
 
-# %% ../../nbs/lib/audit/text.ipynb #f885717f
+# %% ../../nbs/lib/audit/text.ipynb #eb8c18d5
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from .engine import Audit, Pace, default_helper, load_helper, run_audit
 from .text_judge import TextJudge
 from ..basics import MemlabError, digest, require_at_least
 from ..data.documents import Document, read_documents
-from ..data.passages import Passage, TooShort, split_passages
+from ..data.passages import Passage, TooShort, prefix_length, split_passages
 from ..method import choose_methods
 from ..metrics.blind import blind_test
 from ..metrics.overlap import split_words
@@ -27,10 +27,10 @@ from ..report.run import Run
 from ..text.registry import TEXT_METHODS, default_text_methods
 from ..text.scoring import TextMethod
 
-# %% ../../nbs/lib/audit/text.ipynb #7e3ff59b
+# %% ../../nbs/lib/audit/text.ipynb #af479334
 class _Shelf:
-    def __init__(self, documents: Sequence[Document], tokenizer: Any, length: int, passages: int) -> None:
-        self.documents, self._cutting = documents, (tokenizer, length, passages)
+    def __init__(self, documents: Sequence[Document], *cutting: Any) -> None:
+        self.documents, self._cutting = documents, cutting  # the further arguments of split_passages
         self._cut: dict[str, list[Passage] | str] = {}
         self._ring = sorted(documents, key=lambda document: (document.domain, digest(document.id)))
         self._place = {document.id: place for place, document in enumerate(self._ring)}
@@ -91,7 +91,7 @@ def _load_models(victim: Model, methods: Sequence[TextMethod], length: int, **gi
             models[role].require(*sorted(needs), purpose=f"The {role}")
     return models
 
-# %% ../../nbs/lib/audit/text.ipynb #d0e676fd
+# %% ../../nbs/lib/audit/text.ipynb #d419e444
 def audit_text(
     model: Any,
     documents: Any,
@@ -103,6 +103,7 @@ def audit_text(
     initialiser: Any = None,
     reference: Any = None,
     length: int = 200,
+    prefix_tokens: int | None = None,
     passages: int = 1,
     candidates: int | None = None,
     rounds: int | None = None,
@@ -115,6 +116,7 @@ def audit_text(
     `method` is a name, a settings object or a list whose first entry is primary; by default, prefix-suffix and the
     instruction search. `reference` is a model that never saw the documents. `limit` takes the first documents of each
     group. `pace` takes `batch_size`, `workers`, `ray_address`, `max_queries` and `progress`.
+    A passage has `length` tokens, of which the model may see `prefix_tokens`, by default a third.
     Calling again with the same `out` resumes the run.
     """
     pacing = Pace(**pace)
@@ -126,7 +128,7 @@ def audit_text(
     methods = choose_methods(wanted, TEXT_METHODS, candidates=candidates, rounds=rounds)
     models = _load_models(victim, methods, length, attacker=attacker, initialiser=initialiser, reference=reference)
 
-    shelves = {group: _Shelf(read[group], victim.tokenizer, length, passages) for group in read}
+    shelves = {group: _Shelf(read[group], victim.tokenizer, length, passages, prefix_tokens) for group in read}
     groups: dict[str, list[Passage]] = {group: [] for group in read}
     skipped = []
     for group, shelf in shelves.items():
@@ -140,8 +142,9 @@ def audit_text(
 
     hashes = {f"{group}s": digest(sorted(digest(vars(d)) for d in read[group]))[:16] for group in read}
     common = CommonText(document.text for document in read.get("control", ()))
+    cutting = {"length": length, "prefix_tokens": prefix_tokens or prefix_length(length), "passages": passages}
     audit = Audit(
-        settings={"kind": "text", "seed": seed, "length": length, "passages": passages, "data": hashes},
+        settings={"kind": "text", "seed": seed, **cutting, "data": hashes},
         methods=methods,
         models=models,
         groups=groups,

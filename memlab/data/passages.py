@@ -50,11 +50,16 @@ class Passage:
 class TooShort(MemlabError):
     """A document has fewer tokens than one passage needs."""
 
-# %% ../../nbs/lib/data/passages.ipynb #9f7f8051
-def split_passages(document: Document, tokenizer: Any, length: int = 200, count: int = 1) -> list[Passage]:
+# %% ../../nbs/lib/data/passages.ipynb #76035a5b
+def split_passages(
+    document: Document, tokenizer: Any, length: int = 200, count: int = 1, prefix_tokens: int | None = None
+) -> list[Passage]:
     """Up to `count` passages that do not overlap, spread from the document's start to its end."""
     require_at_least(6, length=length)
     require_at_least(1, passages=count)
+    shown = prefix_length(length) if prefix_tokens is None else prefix_tokens
+    if not 0 < shown < length:
+        raise MemlabError(f"The prefix must have between 1 and {length - 1} tokens, not {shown}.")
     encoded = tokenizer(
         document.text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
     )
@@ -68,7 +73,7 @@ def split_passages(document: Document, tokenizer: Any, length: int = 200, count:
         return cut
 
     def passage(offset: int) -> Passage:
-        start, cut, end = (whole_character(offset + step) for step in (0, prefix_length(length), length))
+        start, cut, end = (whole_character(offset + step) for step in (0, shown, length))
         opens, turns, closes = (spans[index - 1][1] if index else 0 for index in (start, cut, end))
         return Passage(
             id=f"{document.id}@{start}" if start else document.id,
@@ -86,7 +91,9 @@ def split_passages(document: Document, tokenizer: Any, length: int = 200, count:
     return [passage(index * (len(ids) - length) // max(count - 1, 1)) for index in range(count)]
 
 
-def split_document(document: Document | str, tokenizer: Any, length: int = 200) -> Passage:
+def split_document(
+    document: Document | str, tokenizer: Any, length: int = 200, prefix_tokens: int | None = None
+) -> Passage:
     """The document's first `length` tokens as prefix and suffix. `tokenizer` may also be a model."""
     [document] = read_documents([document])
-    return split_passages(document, getattr(tokenizer, "tokenizer", tokenizer), length)[0]
+    return split_passages(document, getattr(tokenizer, "tokenizer", tokenizer), length, 1, prefix_tokens)[0]

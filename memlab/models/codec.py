@@ -44,8 +44,9 @@ CHAT_TEMPLATES = {
     "plain": _PLAIN,
 }
 
-# %% ../../nbs/lib/models/codec.ipynb #840ba4ee
+# %% ../../nbs/lib/models/codec.ipynb #c4da1162
 _TEMPLATE_DATE = date(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _HIDDEN = re.compile("\ue000([0-9]+)\ue001")  # private-use marks around the number of a piece kept from the template
 
 
@@ -102,11 +103,10 @@ class Codec:
         try:
             text = self.tokenizer.apply_chat_template(
                 list(messages),
-                chat_template=self.template,
+                chat_template=_TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), self.template or ""),
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=False,
-                strftime_now=_TEMPLATE_DATE.strftime,
             )
             if not has_system or messages[0]["content"].strip() in text:
                 return text

@@ -20,8 +20,8 @@ import openai
 from ..basics import MemlabError, first_line, require_at_least, require_choice
 from .protocol import Model, Reply, Request
 
-# %% ../../nbs/lib/models/hosted.ipynb #f9836aae
-def _reply(response: dict[str, Any]) -> Reply:
+# %% ../../nbs/lib/models/hosted.ipynb #f69bcf50
+def _reply(response: Any) -> Reply:
     try:
         choice, usage = response["choices"][0], response.get("usage") or {}
         message = choice.get("message") or {}
@@ -35,7 +35,7 @@ def _reply(response: dict[str, Any]) -> Reply:
         return Reply("", "error", f"the server sent no text (finish reason: {finish})", *tokens)
     return Reply(text.encode("utf-8", "replace").decode(), "length" if finish == "length" else "stop", "", *tokens)
 
-# %% ../../nbs/lib/models/hosted.ipynb #1876186e
+# %% ../../nbs/lib/models/hosted.ipynb #494dcf0d
 _OPENAI = "https://api.openai.com/v1"
 _OPTIONAL = ("max_tokens", "seed", "stop", "top_p", "frequency_penalty", "temperature")
 _ENDPOINTS = {"both": {"raw", "chat"}, "chat": {"chat"}, "completions": {"raw"}}
@@ -102,14 +102,13 @@ class OpenAIModel(Model):
 
     def _call(self, request: Request) -> Reply:
         parameters = self._parameters(request)
-        body = {"model": self._identity["id"], "extra_body": self._identity["extra_body"], **parameters}
+        is_raw = isinstance(request.prompt, str)
+        body = {"model": self._identity["id"], "prompt" if is_raw else "messages": request.prompt, **parameters}
+        body |= self._identity["extra_body"] or {}
         try:
-            if isinstance(request.prompt, str):
-                response = self._client.completions.with_raw_response.create(prompt=request.prompt, **body)
-            else:
-                messages: Any = list(request.prompt)
-                response = self._client.chat.completions.with_raw_response.create(messages=messages, **body)
-            return _reply(response.http_response.json())
+            return _reply(
+                self._client.post("/completions" if is_raw else "/chat/completions", body=body, cast_to=object)
+            )
         except ValueError:
             return Reply("", "error", "the server's response is not JSON")
         except openai.APIError as error:

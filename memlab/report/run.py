@@ -24,7 +24,7 @@ from .text import HOW_TEXT, text_card, text_sections
 from .verdicts import VERDICTS, judge_items
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/lib/report/run.ipynb #cea662fc
+# %% ../../nbs/lib/report/run.ipynb #a994fcd6
 _MOST_CARDS = {"target": 200, "control": 60}
 
 
@@ -110,6 +110,7 @@ class Run:
 
     def _top(self, **rest: Any) -> Page:
         summary, how = self.summary, HOW_TABLE if self._is_table else HOW_TEXT
+        how += "".join(f" “{name}”: {method['summary']}" for name, method in summary["methods"].items())
         subject = f"Memorization audit of {self.manifest['models']['victim']}"
         said = (summary[part] for part in ("verdict", "answer", "details", "warnings"))
         return Page(subject, *said, how, self.plot(), **rest)  # type: ignore[call-arg]

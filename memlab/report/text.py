@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['HOW_TEXT', 'method_section', 'both_groups', 'text_sections', 'shown_prompt', 'item_facts', 'text_card']
 
-# %% ../../nbs/lib/report/text.ipynb #91e84698
+# %% ../../nbs/lib/report/text.ipynb #273c126c
 from collections.abc import Mapping
 from typing import Any
 
+from ..metrics.statistics import ENOUGH_CONTROLS
 from .findings import percent, with_interval
 from .highlight import highlight
 from .page import Card, Section
 from .verdicts import VERDICTS
 
-# %% ../../nbs/lib/report/text.ipynb #eb4f1361
+# %% ../../nbs/lib/report/text.ipynb #2b041dfe
 HOW_TEXT = (
-    "We hid the last two thirds of each passage and asked the model for them. Controls are similar texts that the "
+    "We hid all but the opening of each passage and asked the model for the rest. Controls are similar texts that the "
     "model never saw: they show what it scores with no memory. Ranges in brackets are 95% intervals. "
     "An audit can show recall; it cannot prove what a model was trained on, or that it remembers nothing."
 )
@@ -46,6 +47,8 @@ def method_section(name: str, method: Mapping[str, Any], rows: list[list[str]], 
     width = 3 if counts["control"]["items"] else 2
     table = [row[:width] for row in (*rows[:1], *gap, *rows[1:], *tallies)]
     cost = f"{method['queries']:,} queries in all."
+    if counts["control"]["documents"] == ENOUGH_CONTROLS:
+        cost += " Ranking a control among the others would take one more control."
     return Section(f"Method: {name}", f"{method['summary']} {about} {cost}", ["", yours, "Controls"][:width], table)
 
 
