@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from conftest import SMALL_MODEL
 
 import memlab
@@ -150,3 +151,13 @@ def test_vllm_serves_an_adapter_beside_a_second_engine_and_frees_both(tmp_path):
     adapted.close()
     base.close()
     assert engines and not psutil.wait_procs(engines, timeout=30)[1]
+
+
+@needs_vllm
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or vLLM's CPU build")
+def test_vllm_split_over_two_devices_agrees_with_transformers():
+    name, prompts = "EleutherAI/pythia-160m", ["One, two, three,", "import numpy as"]
+    split = memlab.load_model(f"vllm:{name}", dtype="float32", tensor_parallel_size=2, engine=ENGINE)
+    replies = split.generate(prompts, 8)
+    split.close()
+    assert replies == memlab.load_model(name, dtype="float32").generate(prompts, 8)

@@ -9,6 +9,7 @@ import pytest
 from conftest import MEMLAB, write_documents
 
 import memlab
+from memlab.models.scripted import ScriptedModel
 
 SEARCH = memlab.InstructionSearch(candidates=3, rounds=2, prompt_tokens=12)
 DOCUMENTS, CONTROLS = memlab.lab_corpus("train")[:20], memlab.lab_corpus("control")[:20]
@@ -92,3 +93,18 @@ def test_two_ray_workers_give_the_same_items_though_one_is_killed(start, tmp_pat
     assert finished_items(tmp_path / "run") < 40
     assert process.wait() == 0, process.stderr.read()
     assert_same_run(tmp_path / "run", undisturbed)
+
+
+def test_a_running_cluster_is_used_and_left_running(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    cluster_utils = pytest.importorskip("ray.cluster_utils")
+    head = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 2**27, "node_ip_address": "127.0.0.1"}
+    cluster = cluster_utils.Cluster(initialize_head=True, head_node_args=head)
+    try:
+        model = ScriptedModel(lambda request: str(os.getpid()), tokenizer)
+        run = memlab.audit_text(model, DOCUMENTS[:3], method="prefix", length=30, ray_address=cluster.address)
+        assert len(run.items) == 3 and str(os.getpid()) not in set(run.attempts.output)
+        assert cluster.remaining_processes_alive()
+    finally:
+        cluster.shutdown()
