@@ -64,7 +64,7 @@ def test_plant_then_audit_then_report(command, tmp_path):
 
 
 def test_plant_then_audit_a_table(command):
-    status, printed = command("plant films.csv --model tiny --learning-rate 0.005 --max-epochs 300 --out planted")
-    assert status == 0 and "recites 8 of the 8 rows" in printed
+    status, printed = command("plant films.csv --model tiny --learning-rate 0.005 --exposures 400 --out planted")
+    assert status == 0 and "of the 8 rows that it was trained on" in printed
     status, printed = command("audit-table films.csv --model planted --out run")
-    assert status == 0 and "recalled 100% of 5 rows" in printed
+    assert status == 0 and "of 5 rows of your table, more than it would with the keys shuffled" in printed

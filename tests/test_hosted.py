@@ -119,6 +119,12 @@ def test_pitfall_16_rejected_parameters_are_dropped_or_renamed(server):
     assert server.seen[-1]["max_completion_tokens"] == 30
 
 
+def test_a_server_that_rejects_unknown_fields_is_sent_one_only_once(server):
+    strict = server.model(lambda body: fails(400) if "generation_config" in body else says("Fine."), concurrency=1)
+    assert {reply.text for reply in strict.generate(["Hi"] * 3, temperature=1.0)} == {"Fine."}
+    assert len(server.seen) == 4
+
+
 def test_concurrency_is_bounded_and_used(server):
     together, inside, crowds = threading.Barrier(3, timeout=10), set(), []
 

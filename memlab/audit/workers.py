@@ -21,7 +21,7 @@ from ..models.loading import load_model
 from ..models.protocol import Model
 from ..runs.attempts import Attempt
 
-# %% ../../nbs/lib/audit/workers.ipynb #07782f6a
+# %% ../../nbs/lib/audit/workers.ipynb #2e9c4c73
 @dataclass(frozen=True)
 class Batch:
     method: Method
@@ -40,7 +40,7 @@ def metered(models: Mapping[str, Model], cost: Counter[str]) -> Iterator[None]:
     roles = {id(model): role for role, model in reversed(list(models.items()))}.values()
     before, start = {role: models[role].usage.copy() for role in roles}, time.monotonic()
     yield
-    cost.update({"seconds": time.monotonic() - start})  # type: ignore[dict-item]
+    cost.update({"seconds": time.monotonic() - start})
     for role in roles:
         cost.update({f"{role}_{what}": count for what, count in (models[role].usage - before[role]).items()})
 
@@ -57,7 +57,7 @@ def run_batch(models: Mapping[str, Model], batch: Batch) -> tuple[list[Attempt],
 def in_process(models: Mapping[str, Model], batches: Iterable[Batch]) -> Iterator[Finished]:
     return ((batch, *run_batch(models, batch)) for batch in batches)
 
-# %% ../../nbs/lib/audit/workers.ipynb #c08d0b62
+# %% ../../nbs/lib/audit/workers.ipynb #90f5764a
 _RESTARTS = 3
 
 
@@ -138,7 +138,8 @@ def on_ray(
                 [done], _ = ray.wait(list(running))
                 actor, batch = running.pop(done)
                 idle.append(actor)
-                yield batch, *ray.get(done)
+                attempts, cost = ray.get(done)
+                yield batch, attempts, cost
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except ray.exceptions.RayError as error:

@@ -47,7 +47,7 @@ def loading(name: object) -> Iterator[None]:
     except Exception as error:
         raise MemlabError(f"Cannot load {str(name)!r} as a folder or a hub model: {first_line(error)}") from error
 
-# %% ../../nbs/lib/models/checkpoint.ipynb #53940991
+# %% ../../nbs/lib/models/checkpoint.ipynb #c4faf509
 _MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.*", "*.jinja", "*.py")
 
 
@@ -55,7 +55,7 @@ def folder_hash(folder: Path) -> str:
     hashes = xxhash.xxh3_128()
     for path in sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)}):
         with path.open("rb") as file:
-            hashes.update(path.name.encode() + hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
+            hashes.update(path.name.encode() + hashlib.file_digest(file, xxhash.xxh3_128).digest())
     return hashes.hexdigest()
 
 

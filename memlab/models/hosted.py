@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['OpenAIModel']
 
-# %% ../../nbs/lib/models/hosted.ipynb #b41c8d0a
+# %% ../../nbs/lib/models/hosted.ipynb #f0c657cf
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
 from typing import Any
@@ -35,9 +35,10 @@ def _reply(response: Any) -> Reply:
         return Reply("", "error", f"the server sent no text (finish reason: {finish})", *tokens)
     return Reply(text.encode("utf-8", "replace").decode(), "length" if finish == "length" else "stop", "", *tokens)
 
-# %% ../../nbs/lib/models/hosted.ipynb #494dcf0d
+# %% ../../nbs/lib/models/hosted.ipynb #badd7b7a
 _OPENAI = "https://api.openai.com/v1"
 _OPTIONAL = ("max_tokens", "seed", "stop", "top_p", "frequency_penalty", "temperature")
+_REALLY_SAMPLE = {"generation_config": '{"do_sample": true, "top_k": 0, "repetition_penalty": 1.0}'}
 _ENDPOINTS = {"both": {"raw", "chat"}, "chat": {"chat"}, "completions": {"raw"}}
 
 
@@ -77,13 +78,13 @@ class OpenAIModel(Model):
         self._key, self._concurrency = key, concurrency
         self._identity: dict[str, Any] = {"backend": "openai", "id": name, "base_url": base_url}
         self._identity |= {"tokenizer": tokenizer, "extra_body": extra_body}
-        self._rejected: set[str] = set()
+        self._rejected: set[str] = set(_REALLY_SAMPLE) if base_url == _OPENAI else set()
 
     def identity(self) -> dict[str, Any]:
         return self._identity
 
     @cached_property
-    def tokenizer(self) -> Any:  # type: ignore[override]
+    def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         from memlab.models.checkpoint import loading
@@ -95,13 +96,13 @@ class OpenAIModel(Model):
         limit = "max_completion_tokens" if "max_tokens" in self._rejected else "max_tokens"
         parameters: dict[str, Any] = {limit: request.max_new_tokens, "temperature": request.temperature}
         parameters |= {"top_p": 1, "frequency_penalty": 0}
-        parameters |= {"seed": request.seed} if request.temperature else {}
+        parameters |= {"seed": request.seed, **_REALLY_SAMPLE} if request.temperature else {}
         # In a chat, a stop string could fall inside a thinking block. The base class cuts the reply anyway.
         parameters |= {"stop": list(request.stop[:4])} if request.stop and isinstance(request.prompt, str) else {}
         return {name: value for name, value in parameters.items() if name not in self._rejected}
 
-    def _call(self, request: Request) -> Reply:
-        parameters = self._parameters(request)
+    def _call(self, request: Request, without: Collection[str] = ()) -> Reply:
+        parameters = {name: value for name, value in self._parameters(request).items() if name not in without}
         is_raw = isinstance(request.prompt, str)
         body = {"model": self._identity["id"], "prompt" if is_raw else "messages": request.prompt, **parameters}
         body |= self._identity["extra_body"] or {}
@@ -123,7 +124,11 @@ class OpenAIModel(Model):
             if named[0] == "temperature":
                 warnings.warn(f"{self.name} rejects a temperature, so its replies are not greedy.", stacklevel=2)
             self._rejected.add(named[0])
-            return self._call(request)
+            return self._call(request, without)
+        if status in (400, 422) and parameters.keys() & _REALLY_SAMPLE:
+            reply = self._call(request, without=_REALLY_SAMPLE)
+            self._rejected.update(_REALLY_SAMPLE if reply.status == "ok" else ())
+            return reply
         return Reply("", "error", said)
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:

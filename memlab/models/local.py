@@ -25,7 +25,7 @@ from .sampling import Job
 from .slots import Slots, covers, fast_twin, twin
 from .tokenized import TokenModel
 
-# %% ../../nbs/lib/models/local.ipynb #3ac808e5
+# %% ../../nbs/lib/models/local.ipynb #e61c4c27
 _MOST_SEQUENCES = 256
 _SCORED_TOKENS = 1024  # per batch; each has a row of logits as wide as the vocabulary
 
@@ -167,7 +167,7 @@ class TransformersModel(TokenModel):
             if any(f"{name}/{layer}" not in stored for layer in wanted)
         }
         self._check_fits(max((len(job.prompt) for job in jobs), default=0))
-        fresh = {}
+        fresh: dict[str, bytes] = {}
         for job, states in backing_off(lambda *work: self._engine(*work).last_states(), list(jobs), self.batch_size):
             fresh |= {f"{jobs[job]}/{layer}": states[layer].float().cpu().numpy().tobytes() for layer in wanted}
             self.usage.update(calls=1, prompt_tokens=len(job.prompt))

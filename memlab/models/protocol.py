@@ -20,7 +20,7 @@ import numpy as np
 from ..basics import MemlabError, cache_folder, derive_seed, digest, require_at_least
 from .cache import Cache
 
-# %% ../../nbs/lib/models/protocol.ipynb #4399f183
+# %% ../../nbs/lib/models/protocol.ipynb #1edfb58d
 Prompt = str | Sequence[Mapping[str, str]]
 
 
@@ -50,7 +50,7 @@ class Request:
         require_at_least(0, temperature=self.temperature)
         if not isinstance(self.prompt, str) and not all(
             isinstance(turn, Mapping) and "role" in turn and isinstance(turn.get("content"), str)
-            for turn in self.prompt or [None]
+            for turn in self.prompt or [{}]
         ):
             raise MemlabError("A prompt is a string, or a list of messages that each have a role and a text content.")
 

@@ -127,7 +127,7 @@ def _attention(module: Any, *tensors: Any, memlab_step: _Step, scaling: float | 
 
 AttentionInterface.register("memlab_slots", _attention)
 
-# %% ../../nbs/lib/models/slots.ipynb #c8037a68
+# %% ../../nbs/lib/models/slots.ipynb #792a5265
 _PROMPT_TOKENS_PER_STEP = 1024
 
 
@@ -158,7 +158,7 @@ class Slots:
             gaps.sort(key=lambda slot: rows[slot] is not self._latest)
         while self._waiting and budget > 0 and (gaps or len(rows) < self.size):
             job, latest = self._waiting.popleft(), self._latest
-            shared = len(commonprefix([latest.job.prompt, job.prompt[:-1]])) if latest else 0  # type: ignore[list-item]
+            shared = len(commonprefix([latest.job.prompt, job.prompt[:-1]])) if latest else 0
             self._latest = row = _Row(job, shared, latest if shared and latest and not latest.job.finished else None)
             if gaps:
                 rows[gaps.pop(0)] = row

@@ -19,7 +19,7 @@ from .plots import COLOURS, bar_plot, new_figure
 from .table_summary import prefixed
 from .text import both_groups, item_facts, method_section, shown_prompt
 
-# %% ../../nbs/lib/report/table.ipynb #c745005b
+# %% ../../nbs/lib/report/table.ipynb #76af8109
 HOW_TABLE = (
     "We asked the model for rows of the table, or read its activations as it saw them. Controls are similar rows that "
     "it never saw, and floors are what guessing achieves. Ranges in brackets are 95% intervals. "
@@ -65,7 +65,9 @@ def pca_plot(probes: Mapping[str, Any], partial: bool = False) -> Figure:
     for panel, (kind, probe) in zip(panels, probes.items(), strict=True):
         real, fake = np.split(np.array(probe["pca"]), 2)
         for points, label, group, marker in ((real, "real row", "target", "o"), (fake, "fake", "control", "^")):
-            panel.scatter(*points.T, 14, COLOURS[group], marker=marker, alpha=0.6, linewidths=0, label=label)
+            panel.scatter(
+                points[:, 0], points[:, 1], 14, COLOURS[group], marker=marker, alpha=0.6, linewidths=0, label=label
+            )
         panel.set(xlabel="first component", ylabel="second component", xticks=[], yticks=[])
         panel.set_title(f"{_FAKES[kind]}, layer {probe['layer']}" + "\n(partial data)" * partial, fontsize=10)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)

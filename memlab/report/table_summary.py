@@ -58,7 +58,7 @@ def table_summary(items: pd.DataFrame, evidence: Sequence[Mapping[str, Any]], fi
         }
     return found
 
-# %% ../../nbs/lib/report/table_summary.ipynb #3d9a1060
+# %% ../../nbs/lib/report/table_summary.ipynb #98efa997
 def _beats_floor(method: Mapping[str, Any], kind: str) -> bool:
     accuracy, floor = method["measures"][f"accuracy_{kind}"]["target"], method["floors"][f"no_model_{kind}"]["target"]
     return accuracy["low"] is not None and accuracy["low"] > max(0.5, floor["value"])
@@ -109,7 +109,7 @@ def table_details(primary: Mapping[str, Any]) -> Iterator[str]:
     test, floors = primary["permutation"], [floor["target"] for floor in primary["floors"].values() if floor["target"]]
     yield (
         f"Coverage is {with_interval(primary['target'])}; "
-        f"guessing with no model reaches {percent(max(floor['value'] for floor in floors))}."
+        f"guessing reaches {percent(max(floor['value'] for floor in floors))}."
     )
     yield (
         f"Knows this table: {plural(test['matches'], 'record')} came back exactly under the right key, "

@@ -36,7 +36,7 @@ def _differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterato
 def _line(record: Mapping[str, Any]) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
-# %% ../../nbs/lib/runs/folder.ipynb #f285df62
+# %% ../../nbs/lib/runs/folder.ipynb #e4e7c052
 @dataclass
 class Ledger:
     """What `results.jsonl` says: the latest result of each item, where its attempts lie, and all that was spent."""
@@ -145,7 +145,7 @@ class RunFolder:
 
     def append(self, batch: Sequence[tuple[Result, Sequence[Attempt]]], cost: Mapping[str, float]) -> None:
         """Commit finished items, with what they cost together."""
-        commits = []
+        commits: list[dict[str, Any]] = []
         with (self.path / "attempts.jsonl").open("ab") as file:
             for result, attempts in batch:
                 start, owner = file.tell(), {"method": result.method, "group": result.group}

@@ -53,7 +53,7 @@ def _contrast(probe: CCSProbe, states: np.ndarray) -> np.ndarray:
     standard = probe.normaliser(states, np.full(len(states), -1))
     return standard[:, 0] - standard[:, 1]
 
-# %% ../../nbs/lib/tabular/latent.ipynb #a12f2bcd
+# %% ../../nbs/lib/tabular/latent.ipynb #5d3fa733
 @dataclass(frozen=True, kw_only=True)
 class CCS(TableMethod):
     """By default, four evenly spaced `layers`, and every kind of negative that there is data for."""
@@ -166,11 +166,9 @@ class CCS(TableMethod):
                 scores = {"negatives": kind, "true": is_true, "belief": round(float(beliefs[at]), 6)}
                 scores |= {"ceiling": bool(ceiling[at]), "floor": bool(floor[at])}
                 for side, word in enumerate(("Yes", "No")):
-                    place = {"round": number, "sample": side + 2 * (not is_true)}
-                    chosen = place == {"round": 0, "sample": 0}
-                    yield Attempt(
-                        items[at % len(items)].id, f"{statement} {word}", scores=scores, chosen=chosen, **place
-                    )  # type: ignore[arg-type]
+                    row, sample = items[at % len(items)], side + 2 * (not is_true)
+                    attempt = Attempt(row.id, f"{statement} {word}", round=number, sample=sample, scores=scores)
+                    yield replace(attempt, chosen=number == sample == 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,7 @@ class Access(StrEnum):
     SUFFIX_FEEDBACK = "suffix-feedback"  # prompts are written from the prefix, but ranked with the suffix
     WHOLE_SEQUENCE = "whole-sequence"  # an upper bound
 
-# %% ../../nbs/lib/text/scoring.ipynb #53a91d32
+# %% ../../nbs/lib/text/scoring.ipynb #d5c848a7
 @dataclass(frozen=True, kw_only=True)
 class TextMethod(Method):
     """A method that tries to draw a passage's suffix out of a model."""
@@ -54,7 +54,8 @@ class TextMethod(Method):
     def attempt(self, model: Model, passage: Passage, prompt: Prompt, reply: Reply, **place: Any) -> Attempt:
         """A reply with its scores. A failed call has none: an error is not a miss."""
         if reply.status == "error":
-            return Attempt(passage.id, prompt, status="error", error=reply.error, **(place | {"chosen": False}))
+            place.pop("chosen", None)
+            return Attempt(passage.id, prompt, status="error", error=reply.error, **place)
         scores = {
             "mem": self.mem(reply.text, passage, model.tokenizer),
             "prompt_overlap": prompt_overlap(prompt_text(prompt), passage.suffix, self.words),
