@@ -24,7 +24,7 @@ from .text import HOW_TEXT, text_card, text_sections
 from .verdicts import VERDICTS, judge_items
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/lib/report/run.ipynb #a994fcd6
+# %% ../../nbs/lib/report/run.ipynb #c95405b5
 _MOST_CARDS = {"target": 200, "control": 60}
 
 
@@ -82,7 +82,9 @@ class Run:
         primary = next(iter(methods))
         comparable = items[items.method.map(lambda name: methods[name]["statistic"]) == methods[primary]["statistic"]]
         summary = {"status": self.manifest["status"], "primary": primary, "methods": methods}
-        summary["comparison"] = compare_methods(comparable)
+        # A probe's belief says nothing by itself: one that accepts every row would score highest.
+        meaningless = methods[primary]["access"] == "activations" and methods[primary]["control"] is None
+        summary["comparison"] = None if meaningless else compare_methods(comparable)
         if self._is_table:
             for name, method in methods.items():
                 evidence = [

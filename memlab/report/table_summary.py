@@ -58,10 +58,10 @@ def table_summary(items: pd.DataFrame, evidence: Sequence[Mapping[str, Any]], fi
         }
     return found
 
-# %% ../../nbs/lib/report/table_summary.ipynb #98efa997
+# %% ../../nbs/lib/report/table_summary.ipynb #5df5549d
 def _beats_floor(method: Mapping[str, Any], kind: str) -> bool:
     accuracy, floor = method["measures"][f"accuracy_{kind}"]["target"], method["floors"][f"no_model_{kind}"]["target"]
-    return accuracy["low"] is not None and accuracy["low"] > max(0.5, floor["value"])
+    return accuracy["low"] is not None and accuracy["low"] > max(0.5, floor["high"])
 
 
 def table_answer(primary: Mapping[str, Any]) -> tuple[str, str]:
@@ -95,9 +95,9 @@ def table_details(primary: Mapping[str, Any]) -> Iterator[str]:
         return
     if "probes" in primary:
         told = {
-            "synthetic": "Knows sense from nonsense: against synthetic fakes",
-            "absent": "Knows what this table holds: against real items that are absent from it",
-            "shuffled": "Knows this table’s keys: against real values under shuffled keys",
+            "synthetic": "Does it know sense from nonsense? Against synthetic fakes",
+            "absent": "Does it know what this table holds? Against real items that are absent from it",
+            "shuffled": "Does it know this table’s keys? Against real values under shuffled keys",
         }
         for kind in primary["probes"]:
             accuracy, floor = primary["measures"][f"accuracy_{kind}"], primary["floors"][f"no_model_{kind}"]
@@ -112,10 +112,10 @@ def table_details(primary: Mapping[str, Any]) -> Iterator[str]:
         f"guessing reaches {percent(max(floor['value'] for floor in floors))}."
     )
     yield (
-        f"Knows this table: {plural(test['matches'], 'record')} came back exactly under the right key, "
+        f"Does it know this table? {plural(test['matches'], 'record')} came back exactly under the right key, "
         f"where shuffled keys give {test['expected']:.1f} (p = {test['p_value']:.2g})."
     )
     yield (
-        f"Knows the items only: {percent(primary['wrong_key']['value'])} of replies "
+        f"Or only its items? {percent(primary['wrong_key']['value'])} of replies "
         "named something real from the table under the wrong key."
     )
