@@ -24,8 +24,8 @@ from ..runs.attempts import Attempt
 from .lookup import TableMethod
 from .probe import CCSProbe
 
-# %% ../../nbs/lib/tabular/latent.ipynb #52bf7e84
-QUESTION = "Question: Does {name} contain {subject}?\nAnswer:"
+# %% ../../nbs/lib/tabular/latent.ipynb #bcd620e6
+QUESTION = "In {name}, is {subject} real?\nAnswer:"
 
 
 def subject(layout: Layout, record: Record, kind: str) -> str:
