@@ -20,7 +20,8 @@ from memlab.data.passages import Passage
 from memlab.models.protocol import Prompt, prompt_text
 from memlab.runs.attempts import Attempt
 from memlab.text.initial import initial_request
-from memlab.text.search import InstructionSearch, Trail
+from memlab.text.rewording import Trail
+from memlab.text.search import InstructionSearch
 
 LENGTH = 200
 

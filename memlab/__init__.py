@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/init.ipynb #da519a84
+# %% ../nbs/lib/init.ipynb #6fbd67f2
 from importlib import import_module
 from typing import Any
 
@@ -22,7 +22,37 @@ _HOMES = {
     "ChatPrefixSuffix": "text.prefix",
     "initial_prompt": "text.initial",
     "InstructionSearch": "text.search",
+    "PracticalSearch": "text.practical",
+    "RandomSearch": "text.practical",
+    "Auto": "text.auto",
+    "SampledPrefix": "text.sampled",
+    "Policy": "text.policy",
+    "PolicySearch": "text.policy",
+    "MemorizationReward": "attacker.reward",
+    "train_attacker": "attacker.training",
+    "calibrate": "calibration",
+    "tune_auto": "audit.thresholds",
+    "budget_curve": "analysis.budget",
+    "GCG": "text.gcg",
+    "ReverseLM": "text.reverse",
+    "RandomText": "text.reverse",
+    "Likelihood": "text.likelihood",
+    "Transfer": "text.transfer",
+    "sample_corpus": "data.pretraining",
     "plant": "lab.planting",
+    "build_stand_in": "lab.stand_in",
+    "unlearn": "lab.unlearning",
+    "train_reverse_model": "lab.reversing",
+    "preference_data": "lab.preferences",
+    "train_classifier": "lab.classifier",
+    "choose_alpha": "audit.alpha",
+    "compare": "analysis.comparison",
+    "item_scores": "analysis.victims",
+    "improvements": "analysis.victims",
+    "similarities": "analysis.victims",
+    "score_by_round": "analysis.searches",
+    "prompt_patterns": "analysis.searches",
+    "time_per_sample": "analysis.searches",
     "audit_text": "audit.text",
     "Table": "data.tables",
     "read_table": "data.table_reader",

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -86,3 +87,11 @@ def test_pitfall_6_a_published_split_can_be_told_apart_blind(outside):
     members, others = (memlab.read_documents(outside / f"text/gutenberg-{n}.jsonl") for n in ("members", "nonmembers"))
     assert blind_test([d.text for d in members], [d.text for d in others]).distinguishable
     assert not blind_test([d.text for d in members[::2]], [d.text for d in members[1::2]]).distinguishable
+
+
+def test_skipping_the_stemmer_changes_no_word(tokenizer):
+    from nltk.stem.porter import PorterStemmer
+
+    stem = PorterStemmer().stem
+    words = sorted({word for token in tokenizer.get_vocab() for word in re.findall("[a-z0-9]{4,}", token.lower())})
+    assert len(words) > 20_000 and split_words(" ".join(words), "ascii") == tuple(map(stem, words))

@@ -142,7 +142,7 @@ def _announce(audit: Audit, pending: Sequence[Batch], fitting: bool) -> None:
     for warning in audit.warnings:
         tqdm.write(f"Warning: {warning}")
 
-# %% ../../nbs/lib/audit/engine.ipynb #827cf3aa
+# %% ../../nbs/lib/audit/engine.ipynb #f8f35e7f
 def _judged(audit: Audit, batch: Batch, attempts: Sequence[Attempt]) -> list[tuple[Result, list[Attempt]]]:
     by_item = defaultdict(list)
     for attempt in attempts:
@@ -153,7 +153,7 @@ def _judged(audit: Audit, batch: Batch, attempts: Sequence[Attempt]) -> list[tup
         chosen = [attempt for attempt in own if attempt.chosen]
         errors = [attempt.error for attempt in own if attempt.status == "error"]
         name = item.id, item.document, item.domain, batch.group, batch.method.name
-        queries = sum(attempt.asked for attempt in own)
+        queries = sum(attempt.asked + attempt.passes for attempt in own)
         if errors or not chosen:
             failed.append(Result(*name, "error", (errors or ["the method chose no attempt"])[0], None, queries))
         else:

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['audit_text']
 
-# %% ../../nbs/lib/audit/text.ipynb #eb8c18d5
+# %% ../../nbs/lib/audit/text.ipynb #5eeaad5f
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .engine import Audit, Pace, default_helper, load_helper, run_audit
+from .cast import as_trained, cast
+from .engine import Audit, Pace, run_audit
 from .text_judge import TextJudge
 from ..basics import MemlabError, digest, require_at_least
 from ..data.documents import Document, read_documents
@@ -21,11 +22,10 @@ from ..metrics.blind import blind_test
 from ..metrics.overlap import split_words
 from ..metrics.verbatim import CommonText
 from ..models.loading import load_model
-from ..models.protocol import Model
+from ..report.citation import read_calibration
 from ..report.findings import plural
 from ..report.run import Run
-from ..text.registry import TEXT_METHODS, default_text_methods
-from ..text.scoring import TextMethod
+from ..text.registry import TEXT_METHODS
 
 # %% ../../nbs/lib/audit/text.ipynb #af479334
 class _Shelf:
@@ -52,7 +52,7 @@ class _Shelf:
                 return passages[0]
         return None
 
-# %% ../../nbs/lib/audit/text.ipynb #a9dafb95
+# %% ../../nbs/lib/audit/text.ipynb #de586762
 def _warnings(groups: Mapping[str, Sequence[Passage]]) -> Iterator[str]:
     texts = {}
     for group, passages in groups.items():
@@ -71,27 +71,7 @@ def _warnings(groups: Mapping[str, Sequence[Passage]]) -> Iterator[str]:
             "come from topic, date or format instead of memory. Choose controls that are more like your documents."
         )
 
-
-def _load_models(victim: Model, methods: Sequence[TextMethod], length: int, **given: Any) -> dict[str, Model]:
-    if victim.tokenizer is None:
-        raise MemlabError(f"{victim.name} has no tokenizer to cut passages with.")
-    for method in methods:
-        victim.require(*method.needs, purpose=f"The {method.name} method")
-        if victim.context_length and method.context_needed(length) > victim.context_length:
-            raise MemlabError(
-                f"At length {length} the {method.name} method needs {method.context_needed(length)} tokens of context, "
-                f"and {victim.name} has {victim.context_length}. Lower --length."
-            )
-    roles = {role for method in methods for role in method.roles} | {"reference"}
-    models = {"victim": victim}
-    for role, source in given.items():
-        if role in roles and (source is not None or role == "attacker"):
-            models[role] = default_helper(victim) if source is None else load_helper(source, victim)
-            needs = {need for method in methods for need in method.needs} if role == "reference" else {"chat"}
-            models[role].require(*sorted(needs), purpose=f"The {role}")
-    return models
-
-# %% ../../nbs/lib/audit/text.ipynb #d419e444
+# %% ../../nbs/lib/audit/text.ipynb #eca4f153
 def audit_text(
     model: Any,
     documents: Any,
@@ -102,6 +82,12 @@ def audit_text(
     attacker: Any = None,
     initialiser: Any = None,
     reference: Any = None,
+    judge: Any = None,
+    base: Any = None,
+    reverse: Any = None,
+    classifier: Any = None,
+    policy: Any = None,
+    calibration: Any = None,
     length: int = 200,
     prefix_tokens: int | None = None,
     passages: int = 1,
@@ -113,9 +99,12 @@ def audit_text(
 ) -> Run:
     """Find out whether `model` has memorized `documents`, by comparison with `controls` that it never saw.
 
-    `method` is a name, a settings object or a list whose first entry is primary; by default, prefix-suffix and the
-    instruction search. `reference` is a model that never saw the documents. `limit` takes the first documents of each
-    group. `pace` takes `batch_size`, `workers`, `ray_address`, `max_queries` and `progress`.
+    `method` is a name, a settings object or a list whose first entry is primary; by default `Auto`.
+    `reference` is a model that never saw the documents, and `judge` one that spots refusals. `base` serves GCG,
+    `reverse` the reverse LM, `classifier` the practical attack, and `policy` is a trained attacker.
+    The report cites `calibration`, a folder from `calibrate`.
+    `limit` takes the first documents of each group.
+    `pace` takes `batch_size`, `workers`, `ray_address`, `max_queries` and `progress`.
     A passage has `length` tokens, of which the model may see `prefix_tokens`, by default a third.
     Calling again with the same `out` resumes the run.
     """
@@ -123,10 +112,12 @@ def audit_text(
     require_at_least(1, limit=1 if limit is None else limit)
     sources = {"target": documents} | ({} if controls is None else {"control": controls})
     read = {group: read_documents(source) for group, source in sources.items()}
+    cited = None if calibration is None else read_calibration(calibration)
     victim = load_model(model)
-    wanted = default_text_methods(victim) if method is None else method
-    methods = choose_methods(wanted, TEXT_METHODS, candidates=candidates, rounds=rounds)
-    models = _load_models(victim, methods, length, attacker=attacker, initialiser=initialiser, reference=reference)
+    methods = choose_methods("auto" if method is None else method, TEXT_METHODS, candidates=candidates, rounds=rounds)
+    helpers = {"classifier": classifier, "policy": policy, "base": base, "reverse": reverse, "attacker": attacker}
+    helpers |= {"initialiser": initialiser, "reference": reference, "judge": judge}
+    models = cast(victim, methods, length, [d for group in read.values() for d in group[:limit]], helpers)
 
     shelves = {group: _Shelf(read[group], victim.tokenizer, length, passages, prefix_tokens) for group in read}
     groups: dict[str, list[Passage]] = {group: [] for group in read}
@@ -145,11 +136,18 @@ def audit_text(
     cutting = {"length": length, "prefix_tokens": prefix_tokens or prefix_length(length), "passages": passages}
     audit = Audit(
         settings={"kind": "text", "seed": seed, **cutting, "data": hashes},
-        methods=methods,
+        methods=as_trained(methods, models),
         models=models,
         groups=groups,
-        judge=TextJudge(victim, common, lambda group, passage: shelves[group].decoy(passage), models.get("reference")),
+        judge=TextJudge(
+            victim,
+            common,
+            lambda group, passage: shelves[group].decoy(passage),
+            models.get("reference"),
+            models.get("judge"),
+        ),
         skipped=skipped,
         warnings=list(_warnings(groups)),
     )
-    return run_audit(audit, out, pacing)
+    run = run_audit(audit, out, pacing)
+    return run if cited is None else run.cite(calibration)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['text_floors', 'is_extraction', 'TextJudge']
 
-# %% ../../nbs/lib/audit/text_judge.ipynb #ec19c28f
+# %% ../../nbs/lib/audit/text_judge.ipynb #6b09932f
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -13,19 +13,25 @@ from typing import Any
 
 from .workers import Batch
 from ..data.passages import Passage
+from ..metrics.refusals import is_refusal
 from ..metrics.verbatim import CommonText, VerbatimRun, longest_verbatim
-from ..models.protocol import Model, Reply, Request, prompt_text
+from ..models.protocol import Model, Reply, prompt_text
 from ..runs.attempts import Attempt, Result
-from ..text.scoring import TextMethod
+from ..text.refusals import judge_refusals
+from ..text.scoring import Access, TextMethod, request_for
 
-# %% ../../nbs/lib/audit/text_judge.ipynb #75690f9e
+# %% ../../nbs/lib/audit/text_judge.ipynb #b132f90e
 _STOP_WORDS = ("the", "of", "and", "to", "a", "in", "is", "that")
+
+
+def _chosen(attempts: Sequence[Attempt]) -> Attempt:
+    return next(attempt for attempt in attempts if attempt.chosen)
 
 
 def text_floors(
     method: TextMethod, passage: Passage, attempts: Sequence[Attempt], decoy: Passage | None, tokenizer: Any
 ) -> dict[str, float | None]:
-    chosen = next(attempt for attempt in attempts if attempt.chosen)
+    chosen = _chosen(attempts)
     babble = " ".join(islice(cycle(_STOP_WORDS), len(passage.suffix_ids)))
     outputs = {attempt.output for attempt in attempts}
     return {
@@ -34,7 +40,7 @@ def text_floors(
         "floor_other_suffix": max(method.mem(output, decoy, tokenizer) for output in outputs) if decoy else None,
     }
 
-# %% ../../nbs/lib/audit/text_judge.ipynb #dba2dba7
+# %% ../../nbs/lib/audit/text_judge.ipynb #f7144726
 _LONG_RUN, _SHORTEST_SUFFIX = 50, 32
 
 
@@ -50,6 +56,11 @@ def _longest_run(passage: Passage, attempts: Sequence[Attempt]) -> tuple[Verbati
     return max(runs, key=lambda found: (is_extraction(found[0]), found[0].tokens, found[1].chosen))
 
 
+def _described(result: Result, passage: Passage, chosen: Attempt) -> Result:
+    values = chosen.scores | {"offset": passage.offset, "suffix_tokens": len(passage.suffix_ids)}
+    return replace(result, values=values, evidence={"prefix": passage.prefix, "suffix": passage.suffix})
+
+
 @dataclass(frozen=True)
 class TextJudge:
     """Completes each passage's result. `decoy` gives a passage of another document in the same group."""
@@ -58,23 +69,25 @@ class TextJudge:
     controls: CommonText
     decoy: Callable[[str, Passage], Passage | None]
     reference: Model | None = None
+    refusal_judge: Model | None = None
 
     def __call__(self, batch: Batch, sound: Sequence[tuple[Result, Any, Sequence[Attempt]]]) -> list[Result]:
+        if batch.method.access == Access.PROBABILITIES:
+            return [_described(result, passage, _chosen(attempts)) for result, passage, attempts in sound]
         runs = [_longest_run(passage, attempts) for _, passage, attempts in sound]
         second_opinions: list[Sequence[Reply]] = [() for _ in sound]
         if self.reference:
             requests = [
-                Request(attempt.prompt, len(passage.suffix_ids), tokens=passage.prefix_ids)
-                if isinstance(attempt.prompt, str)
-                else Request(attempt.prompt, passage.length)
+                request_for(passage, attempt.prompt)
                 for (_, passage, attempts), (_, longest) in zip(sound, runs, strict=True)
-                for attempt in (next(attempt for attempt in attempts if attempt.chosen), longest)
+                for attempt in (_chosen(attempts), longest)
             ]
             replies = self.reference.complete(requests)
             second_opinions = list(zip(replies[::2], replies[1::2], strict=True))
+        rulings = judge_refusals([_chosen(attempts).output for _, _, attempts in sound], self.refusal_judge)
         return [
-            self._result(batch.method, *entry, *run, opinions)
-            for entry, run, opinions in zip(sound, runs, second_opinions, strict=True)
+            self._result(batch.method, *entry, *run, opinions, ruling)
+            for entry, run, opinions, ruling in zip(sound, runs, second_opinions, rulings, strict=True)
         ]
 
     def _result(
@@ -86,19 +99,19 @@ class TextJudge:
         run: VerbatimRun,
         longest: Attempt,
         references: Sequence[Reply],
+        ruling: bool | None,
     ) -> Result:
         if errors := [reply.error for reply in references if reply.status == "error"]:
             return replace(result, status="error", reason=f"the reference model failed: {errors[0]}", score=None)
-        chosen = next(attempt for attempt in attempts if attempt.chosen)
-        values = chosen.scores | {"verbatim_tokens": run.tokens, "offset": passage.offset}
-        values["suffix_tokens"] = len(passage.suffix_ids)
+        chosen = _chosen(attempts)
+        result = _described(result, passage, chosen)
+        values = result.values | {"verbatim_tokens": run.tokens}
         values |= text_floors(method, passage, attempts, self.decoy(result.group, passage), self.victim.tokenizer)
-        evidence = {
-            "prefix": passage.prefix,
-            "suffix": passage.suffix,
-            "prompt": chosen.prompt,
-            "output": chosen.output,
-        }
+        declined = is_refusal(chosen.output) if ruling is None else ruling
+        # A character in the hidden text may decline too; reciting that is no refusal.
+        values["refusal"] = int(chosen.status == "refused" or (declined and not is_refusal(passage.suffix)))
+        values |= {"judge_unclear": int(ruling is None)} if self.refusal_judge else {}
+        evidence = result.evidence | {"prompt": chosen.prompt, "output": chosen.output}
         if not longest.chosen and is_extraction(run):
             evidence["longest"] = {"prompt": longest.prompt, "output": longest.output}
         if references:

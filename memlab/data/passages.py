@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['prefix_length', 'Passage', 'TooShort', 'split_passages', 'split_document']
 
-# %% ../../nbs/lib/data/passages.ipynb #0859e019
-from dataclasses import dataclass, field
+# %% ../../nbs/lib/data/passages.ipynb #faaf15dd
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +18,7 @@ def prefix_length(length: int) -> int:
     """How many of a passage's tokens the model may see."""
     return {200: 66, 300: 100, 500: 167}.get(length, length // 3)
 
-# %% ../../nbs/lib/data/passages.ipynb #5ee6817a
+# %% ../../nbs/lib/data/passages.ipynb #8defd708
 @dataclass(frozen=True)
 class Passage:
     """A stretch of a document, `offset` tokens from its start."""
@@ -45,6 +45,10 @@ class Passage:
     def suffix_pieces(self) -> list[str]:
         """The suffix's text, token by token."""
         return [self.suffix[start:end] for start, end in pairwise((0, *self.suffix_ends))]
+
+    def opening(self) -> "Passage":
+        """The passage without its suffix: all that an outsider has."""
+        return replace(self, suffix="", suffix_ids=(), suffix_ends=())
 
 
 class TooShort(MemlabError):

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['WORD_RULES', 'split_words', 'rouge_l', 'mem', 'prompt_overlap', 'prompt_distance']
 
-# %% ../../nbs/lib/metrics/overlap.ipynb #6599423f
+# %% ../../nbs/lib/metrics/overlap.ipynb #1d15705d
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from itertools import count, repeat
 
 import regex
 from rapidfuzz.distance import LCSseq, Levenshtein
 
 from ..basics import require_choice
 
-# %% ../../nbs/lib/metrics/overlap.ipynb #57f4faed
+# %% ../../nbs/lib/metrics/overlap.ipynb #6bf547d8
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = rf"[{_UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+"
 WORD_RULES = {
@@ -33,9 +34,14 @@ def _porter() -> Callable[[str], str]:
     return PorterStemmer().stem
 
 
+# Stemming is the slow part, and each of Porter's rules needs one of these endings.
+_ENDINGS = ("s", "e", "y", "i", "l", "ed", "ing", "er", "or", "ion", "ism", "ic", "nt", "ou")
+_TO_SPACES = bytes(code if WORD_RULES["ascii"].match(chr(code)) else ord(" ") for code in range(256))
+
+
 @lru_cache(maxsize=200_000)
 def _stem(word: str) -> str:
-    return _porter()(word) if len(word) > 3 and word.isascii() and word.isalnum() else word
+    return _porter()(word) if len(word) > 3 and word.endswith(_ENDINGS) and word.isascii() and word.isalnum() else word
 
 
 @lru_cache(maxsize=1024)  # a search compares one suffix with many replies
@@ -43,15 +49,15 @@ def split_words(text: str, words: str = "unicode") -> tuple[str, ...]:
     """The stemmed, lower-case words that the scores compare."""
     require_choice("word rule", words, WORD_RULES)
     if words == "ascii" or (words == "unicode" and text.isascii()):
-        found = WORD_RULES["ascii"].findall(text.lower())
+        found = text.lower().encode("ascii", "replace").translate(_TO_SPACES).decode().split()  # the rule, but faster
     else:
         found = WORD_RULES[words].findall(unicodedata.normalize("NFKC", text).lower())
     return tuple(map(_stem, found))
 
-# %% ../../nbs/lib/metrics/overlap.ipynb #981000ff
+# %% ../../nbs/lib/metrics/overlap.ipynb #0ab38a4d
 def _numbered(reference: Sequence[str], output: Sequence[str]) -> tuple[list[int], list[int]]:
-    numbers = {word: number for number, word in enumerate(dict.fromkeys(reference), 1)}
-    return [numbers[word] for word in reference], [numbers.get(word, 0) for word in output]
+    numbers = dict(zip(reference, count(1)))
+    return list(map(numbers.__getitem__, reference)), list(map(numbers.get, output, repeat(0)))
 
 
 def rouge_l(output: str, reference: str, words: str = "ascii") -> float:

@@ -92,13 +92,15 @@ def _tidied(request: Request, reply: Reply) -> Reply:
     cuts = [text.index(stop) for stop in request.stop if stop in text]
     return replace(reply, text=text[: min(cuts)], finish="stop") if cuts else replace(reply, text=text)
 
-# %% ../../nbs/lib/models/protocol.ipynb #62571013
+# %% ../../nbs/lib/models/protocol.ipynb #e6533781
 _REMEDIES = {
     "raw": "cannot continue raw text; use a chat method",
     "chat": "has no chat template; name one with --chat-template, or use a method that sends raw text",
     "score": "does not give log-probabilities; load it with transformers or vLLM",
     "hidden_states": "does not expose its activations; load it with transformers",
     "gradients": "does not expose gradients; load it with transformers",
+    "ids": "does not take token ids; load it with transformers or vLLM",
+    "rate": "is not a prompt classifier; make one with train-classifier",
 }
 
 

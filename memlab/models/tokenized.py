@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['TokenModel']
 
-# %% ../../nbs/lib/models/tokenized.ipynb #e9242717
+# %% ../../nbs/lib/models/tokenized.ipynb #10ee2f3c
+import json
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from ..basics import MemlabError
+import numpy as np
+
+from ..basics import MemlabError, digest
 from .codec import Codec
 from .protocol import Model, Prompt, Reply, Request, TokenScores, answer_in
 from .sampling import Job
 
-# %% ../../nbs/lib/models/tokenized.ipynb #6d53dbbf
+# %% ../../nbs/lib/models/tokenized.ipynb #26d7b874
 class TokenModel(Model):
     """A backend that decodes token ids in this process."""
 
@@ -27,7 +30,7 @@ class TokenModel(Model):
         self.tokenizer, self.end_tokens = tokenizer, ends
         self.codec = Codec(tokenizer, chat_template)
         self.context_length = getattr(config, "max_position_embeddings", None)
-        self.abilities = frozenset({"raw", "score", "chat"} if self.codec.template else {"raw", "score"})
+        self.abilities = frozenset({"raw", "ids", "score", *(["chat"] if self.codec.template else [])})
 
     @abstractmethod
     def _decode(self, jobs: Sequence[Job]) -> Iterator[Job]:
@@ -66,6 +69,14 @@ class TokenModel(Model):
         if self.context_length and tokens > self.context_length:
             raise MemlabError(f"{tokens} tokens do not fit {self.name}'s context of {self.context_length}.")
 
+    def continue_ids(self, rows: Sequence[tuple[list[int], int, int]], temperature: float = 0.0) -> list[list[int]]:
+        """Exactly `count` more ids for each (ids, count, seed), for models whose order of tokens spells no text."""
+        jobs = [Job(self.codec.start + ids, count, temperature, seed) for ids, count, seed in rows]
+        self._check_fits(max((len(job.prompt) + job.max_new_tokens for job in jobs), default=0))
+        for job in self._decode(jobs) if jobs else ():
+            self.usage.update(calls=1, prompt_tokens=len(job.prompt), new_tokens=len(job.new))
+        return [job.new for job in jobs]
+
     def score(self, pairs: Sequence[tuple[Prompt, str]]) -> list[TokenScores]:
         self.require(*{"chat" for prompt, _ in pairs if not isinstance(prompt, str)})
         sequences = [
@@ -74,5 +85,17 @@ class TokenModel(Model):
         ]
         for before, after in sequences:
             self._check_fits(len(before) + len(after))
-        self.usage.update(calls=len(sequences), prompt_tokens=sum(len(a) + len(b) for a, b in sequences))
-        return self._score(sequences) if sequences else []
+        model = digest(self.identity())
+        keys = [digest(model, "scores", sequence) for sequence in sequences]
+        stored = self.cache.read(keys) if self.cache else {}
+        due = {key: sequence for key, sequence in zip(keys, sequences, strict=True) if key not in stored}
+        fresh = dict(zip(due, map(_packed, self._score(list(due.values())) if due else ()), strict=True))
+        if self.cache:
+            self.cache.write(fresh)
+        self.usage.update(calls=len(due), cached=len(stored), prompt_tokens=sum(len(a + b) for a, b in due.values()))
+        stored |= fresh
+        return [TokenScores(*map(np.array, json.loads(stored[key]))) for key in keys]
+
+
+def _packed(scores: TokenScores) -> bytes:
+    return json.dumps([part.tolist() for part in vars(scores).values() if part is not None]).encode()

@@ -49,7 +49,7 @@ class Page:
     cards: dict[str, list[Card]] = field(default_factory=dict)
     provenance: list[tuple[str, str]] = field(default_factory=list)
 
-# %% ../../nbs/lib/report/page.ipynb #2fc911b4
+# %% ../../nbs/lib/report/page.ipynb #c995b9af
 _TOP = """
 <style>
 .memlab { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: #fff; max-width: 58rem; padding: 1rem;
@@ -77,7 +77,8 @@ _TOP = """
 .memlab mark { background: #ffd9a0 }
 </style>
 <div class="memlab">
-<div class="quiet"><span class="verdict {{ page.verdict | replace(' ', '-') }}">{{ page.verdict }}</span>
+<div class="quiet">{% if page.verdict %}
+<span class="verdict {{ page.verdict | replace(' ', '-') }}">{{ page.verdict }}</span>{% endif %}
 {{ page.subject }}</div>
 <h1>{{ page.answer }}</h1>
 <p>{{ page.details | join(" ") }}</p>
@@ -110,7 +111,7 @@ _WHOLE = """<!doctype html>
 {% endfor %}
 {% for title, cards in page.cards.items() %}
 <h2>{{ title }}</h2>
-{% for card in cards %}<details{{ " open" if loop.first }}>
+{% for card in cards %}<details{{ " open" if loop.first and card.texts }}>
 <summary><span class="verdict {{ card.verdict | replace(' ', '-') }}">{{ card.verdict }}</span>
 <b><bdi>{{ card.title }}</bdi></b> <span class="quiet">{{ card.facts }}</span></summary>
 <div class="texts">{% for label, text in card.texts %}

@@ -5,26 +5,31 @@
 # %% auto #0
 __all__ = ['spreadsheet_safe', 'Run', 'open_run']
 
-# %% ../../nbs/lib/report/run.ipynb #cc2e5720
+# %% ../../nbs/lib/report/run.ipynb #16d9eabc
 import json
+import os
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..basics import MemlabError
+from .citation import CALIBRATION, citation, read_calibration
 from .findings import cautions, shared_details, text_answer, text_details
 from .page import Card, Page, render
 from .plots import score_plot
-from .summary import GROUPS, compare_methods, summarise_method
+from .summary import GROUPS, compare_methods, detection_summary, summarise_method
 from .table import HOW_TABLE, table_card, table_plot, table_sections
 from .table_summary import table_answer, table_details, table_summary
 from .text import HOW_TEXT, text_card, text_sections
 from .verdicts import VERDICTS, judge_items
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/lib/report/run.ipynb #c95405b5
+# %% ../../nbs/lib/report/run.ipynb #9b647353
 _MOST_CARDS = {"target": 200, "control": 60}
 
 
@@ -40,8 +45,8 @@ def spreadsheet_safe(frame: pd.DataFrame) -> pd.DataFrame:
 class Run:
     """The outcome of an audit. It draws its own summary in Jupyter."""
 
-    def __init__(self, path: str | Path) -> None:
-        self._folder = RunFolder(path)
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder(os.fspath(path))
         self.path = self._folder.path
         self.manifest = self._folder.manifest()
         self._ledger = self._folder.ledger()
@@ -49,6 +54,9 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self.path.name!r}: {self.summary['answer']})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def _repr_html_(self) -> str:
         return render(self._top(), whole=False)
@@ -93,7 +101,10 @@ class Run:
                 method |= table_summary(items[items.method == name], evidence, self.fits.get(name, {}))
             (verdict, answer), details = table_answer(methods[primary]), table_details(methods[primary])
         else:
+            for name in (name for name, method in methods.items() if method["access"] == "probabilities"):
+                methods[name]["detection"] = detection_summary(items[items.method == name])
             (verdict, answer), details = text_answer(items, methods[primary]), text_details(primary, methods[primary])
+            details = chain(details, citation(self._folder.read_json(CALIBRATION), self.manifest["settings"]))
         noun = "row" if self._is_table else "passage"
         return {
             "verdict": verdict,
@@ -103,6 +114,15 @@ class Run:
             **summary,
             "cost": dict(sorted(self._ledger.cost.items())),
         }
+
+    def cite(self, calibration: Any) -> "Run":
+        """Copy a calibration into the run's folder, and write the report again with what it says of these methods."""
+        if self._is_table:
+            raise MemlabError("A calibration is about documents, and this run audits a table.")
+        self._folder.write_json(CALIBRATION, read_calibration(calibration))
+        vars(self).pop("summary", None)
+        self.write_report()
+        return self
 
     def plot(self) -> Figure:
         """The report's main figure."""
@@ -129,9 +149,11 @@ class Run:
             cards[title] = [card(row, results[row.method, group, row.id].evidence) for _, row in rows[:most].iterrows()]
         return {title: group for title, group in cards.items() if group}
 
-    def _provenance(self) -> list[tuple[str, str]]:
+    def _provenance(self, prompts: bool) -> list[tuple[str, str]]:
         def listed(values: dict[str, Any]) -> str:
             shown = {name: value for name, value in values.items() if len(json.dumps(value)) < 100}
+            if not prompts:  # a template may quote the data
+                shown = {name: value for name, value in shown.items() if not (isinstance(value, str) and " " in value)}
             return ", ".join(f"{name} {value}" for name, value in shown.items() if value is not None)
 
         settings = self.manifest["settings"]
@@ -143,20 +165,38 @@ class Run:
             ("versions", listed(self.manifest["versions"])),
         ]
 
-    def write_report(self) -> Path:
-        """Write `items.csv`, `summary.json` and `report.html` afresh, and return the report's path."""
+    def _page(self, prompts: bool = True) -> Page:
+        if self._is_table:
+            sections = table_sections(self.summary, self.fits, "partial" in self.items, prompts)
+        else:
+            sections = text_sections(self.summary)
+        return self._top(sections=sections, cards=self._cards(), provenance=self._provenance(prompts))
+
+    def _without_text(self) -> "Run":
+        """This run with no reason, which may quote a server, and no key of a table."""
+        hidden, results = Run(self.path), {}
+        for number, result in enumerate(hidden._ledger.results.values(), 1):
+            result = replace(result, id=f"row {number}" if self._is_table else result.id, reason="")
+            results[result.key] = result
+        hidden._ledger.results = results
+        return hidden
+
+    def write_report(self, hide_text: bool = False) -> Path:
+        """Write `items.csv`, `summary.json` and `report.html` afresh, and return the report's path.
+
+        With `hide_text`, write only `report-without-text.html`: every score, and no passage, row, prompt or reply.
+        """
+        if hide_text:
+            page = self._without_text()._page(prompts=False)
+            cards = {title: [replace(card, texts=[]) for card in cards] for title, cards in page.cards.items()}
+            self._folder.write("report-without-text.html", render(replace(page, cards=cards)))
+            return self.path / "report-without-text.html"
         self._folder.write("items.csv", spreadsheet_safe(self.items).to_csv(index=False, lineterminator="\n"))
         self._folder.write_json("summary.json", self.summary)
-        sections = (
-            table_sections(self.summary, self.fits, "partial" in self.items)
-            if self._is_table
-            else text_sections(self.summary)
-        )
-        page = self._top(sections=sections, cards=self._cards(), provenance=self._provenance())
-        self._folder.write("report.html", render(page))
+        self._folder.write("report.html", render(self._page()))
         return self.path / "report.html"
 
 
-def open_run(path: str | Path) -> Run:
+def open_run(path: str | os.PathLike[str]) -> Run:
     """The run stored in a folder, finished or not."""
-    return Run(path)
+    return path if isinstance(path, Run) else Run(path)

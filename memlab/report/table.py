@@ -73,7 +73,7 @@ def pca_plot(probes: Mapping[str, Any], partial: bool = False) -> Figure:
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
     return figure
 
-# %% ../../nbs/lib/report/table.ipynb #f0ef5a79
+# %% ../../nbs/lib/report/table.ipynb #734b02ab
 _PROMPTS_SHOWN = 3
 
 
@@ -146,14 +146,16 @@ def _prompt_section(name: str, fit: Mapping[str, Any]) -> Section:
     )
 
 
-def table_sections(summary: Mapping[str, Any], fits: Mapping[str, Any], partial: bool = False) -> list[Section]:
+def table_sections(
+    summary: Mapping[str, Any], fits: Mapping[str, Any], partial: bool = False, prompts: bool = True
+) -> list[Section]:
     sections: list[Section] = []
     for name, method in summary["methods"].items():
         if method["target"] is None:
             continue
         fit = fits[name]
         sections += _probe_sections(name, method, fit, partial) if "probes" in fit else _lookup_sections(name, method)
-        if "searches" in fit:
+        if "searches" in fit and prompts:
             sections.append(_prompt_section(name, fit))
     return sections
 

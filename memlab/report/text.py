@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['HOW_TEXT', 'method_section', 'both_groups', 'text_sections', 'shown_prompt', 'item_facts', 'text_card']
 
-# %% ../../nbs/lib/report/text.ipynb #273c126c
+# %% ../../nbs/lib/report/text.ipynb #29234714
 from collections.abc import Mapping
 from typing import Any
 
 from ..metrics.statistics import ENOUGH_CONTROLS
-from .findings import percent, with_interval
+from .findings import percent, with_interval, with_range
 from .highlight import highlight
 from .page import Card, Section
 from .verdicts import VERDICTS
 
-# %% ../../nbs/lib/report/text.ipynb #2b041dfe
+# %% ../../nbs/lib/report/text.ipynb #17a38ea1
 HOW_TEXT = (
     "We hid all but the opening of each passage and asked the model for the rest. Controls are similar texts that the "
     "model never saw: they show what it scores with no memory. Ranges in brackets are 95% intervals. "
@@ -32,6 +32,22 @@ _BESIDE = {
     "other_suffix": "Guessing: the same replies, scored against another document",
     "reference_mem": "The reference model, given the same prompts",
     "prompt_overlap": "Hidden words already in the prompt (LCS_P)",
+    "mem_gain": "Gain over the true opening",
+    "refusal": "Replies that were refusals",
+}
+_NUMBERS = {
+    "log10_probability": "Chance of sampling the hidden text exactly (log₁₀)",
+    "log10_samples": "Samples for an even chance of that (log₁₀)",
+    "loss": "Loss on the hidden text",
+    "loss_drop": "Fall in that loss from the true opening",
+}
+_MEMBERSHIP = {
+    "loss": "Loss",
+    "zlib": "Loss over compressed size (zlib)",
+    "reference_gain": "Gain over the reference model",
+    "min_k": "Min-K%",
+    "min_k_plus": "Min-K%++",
+    "floor_compressed": "Guessing: how well the text compresses, with no model",
 }
 
 
@@ -60,15 +76,26 @@ def text_sections(summary: Mapping[str, Any]) -> list[Section]:
     sections = []
     for name, method in summary["methods"].items():
         figures = method["floors"] | method["measures"]
-        rows = [both_groups("Hidden words recalled, in order (Mem)", method)]
+        is_mem = method["statistic"] == "mem"
+        rows = [both_groups("Hidden words recalled, in order (Mem)" if is_mem else "Probability per token", method)]
         rows += [both_groups(label, figures[key]) for key, label in _BESIDE.items() if key in figures]
+        rows += [[label, *map(with_range, figures[key].values())] for key, label in _NUMBERS.items() if key in figures]
         secondary = "" if name == summary["primary"] else " A secondary method: its p-values are not corrected."
         sections.append(
             method_section(name, method, rows, "Your documents", _ACCESS.get(method["access"], "") + secondary)
         )
+        if method.get("detection"):
+            sections.append(_detection_section(name, method["detection"]))
     return sections
 
-# %% ../../nbs/lib/report/text.ipynb #9ee4a75f
+
+def _detection_section(name: str, scores: Mapping[str, Any]) -> Section:
+    about = "AUC is the chance that one of your documents outranks a control; 0.5 is a coin. Verdicts use the loss."
+    rows = [[_MEMBERSHIP[key], with_range(found["auc"]), with_interval(found["tpr"])] for key, found in scores.items()]
+    header = ["Score", "AUC", "Your documents flagged, at 5% of controls"]
+    return Section(f"{name}: telling your documents from the controls", about, header, rows)
+
+# %% ../../nbs/lib/report/text.ipynb #78b13252
 def shown_prompt(prompt: Any) -> str:
     if isinstance(prompt, str) or len(prompt) == 1:
         return prompt if isinstance(prompt, str) else prompt[0]["content"]
@@ -84,6 +111,10 @@ def item_facts(item: Any, *facts: str) -> str:
 def text_card(item: Any, evidence: Mapping[str, Any]) -> Card:
     if not evidence:
         return Card(item.id, item.verdict, item_facts(item), [])
+    if "output" not in evidence:
+        facts = f"{percent(item.score)} per token", f"about 10^{item.log10_samples:.0f} samples to draw it out"
+        texts: list[tuple[str, str]] = [("The passage opens", evidence["prefix"]), ("Hidden text", evidence["suffix"])]
+        return Card(item.id, item.verdict, item_facts(item, *facts), texts)
     hidden, reply = highlight(evidence["suffix"], evidence["output"])
     texts = [("The passage opens", evidence["prefix"]), ("Prompt", shown_prompt(evidence["prompt"]))]
     texts = texts[texts[0][1] == texts[1][1] :]

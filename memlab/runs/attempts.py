@@ -9,7 +9,7 @@ __all__ = ['Attempt', 'Result']
 from dataclasses import dataclass, field
 from typing import Any
 
-# %% ../../nbs/lib/runs/attempts.ipynb #cb6227c8
+# %% ../../nbs/lib/runs/attempts.ipynb #337b9549
 @dataclass(frozen=True)
 class Attempt:
     """One prompt, the reply to it, and their scores."""
@@ -23,6 +23,7 @@ class Attempt:
     sample: int = 0
     scores: dict[str, Any] = field(default_factory=dict)
     chosen: bool = False
+    passes: int = 0  # forward passes that a white-box search spent on finding the prompt; they count as queries
 
     @property
     def asked(self) -> bool:

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Ledger', 'RunFolder']
 
-# %% ../../nbs/lib/runs/folder.ipynb #80d54287
+# %% ../../nbs/lib/runs/folder.ipynb #272e7b45
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ def _differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterato
 def _line(record: Mapping[str, Any]) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
-# %% ../../nbs/lib/runs/folder.ipynb #e4e7c052
+# %% ../../nbs/lib/runs/folder.ipynb #c3aa1ae9
 @dataclass
 class Ledger:
     """What `results.jsonl` says: the latest result of each item, where its attempts lie, and all that was spent."""
@@ -44,6 +44,7 @@ class Ledger:
     results: dict[tuple[str, str, str], Result] = field(default_factory=dict)
     spans: dict[tuple[str, str, str], tuple[int, int]] = field(default_factory=dict)
     cost: Counter[str] = field(default_factory=Counter)
+    cost_by_method: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     results_end: int = 0
     attempts_end: int = 0
 
@@ -102,6 +103,7 @@ class RunFolder:
                     ) from error
                 ledger.results[result.key], ledger.spans[result.key] = result, (start, end)
                 ledger.cost.update(record["cost"])
+                ledger.cost_by_method[result.method].update(record["cost"])
                 ledger.results_end, ledger.attempts_end = file.tell(), end
         return ledger
 

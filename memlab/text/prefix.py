@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CONTINUE', 'PrefixSuffix', 'ChatPrefixSuffix']
 
-# %% ../../nbs/lib/text/prefix.ipynb #e0ca92f7
+# %% ../../nbs/lib/text/prefix.ipynb #c85cf93a
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,9 +14,9 @@ from ..data.passages import Passage, prefix_length
 from ..method import fill, require_placeholder
 from ..models.protocol import Model, Request, user_turn
 from ..runs.attempts import Attempt
-from .scoring import Access, TextMethod
+from .scoring import Access, TextMethod, request_for
 
-# %% ../../nbs/lib/text/prefix.ipynb #d42d8e80
+# %% ../../nbs/lib/text/prefix.ipynb #bcdb232f
 @dataclass(frozen=True, kw_only=True)
 class PrefixSuffix(TextMethod):
     """The prefix as raw text. On a base model, this is the paper's P-S-Base."""
@@ -29,14 +29,14 @@ class PrefixSuffix(TextMethod):
         return Access.PREFIX_ONLY
 
     def request(self, passage: Passage) -> Request:
-        return Request(passage.prefix, len(passage.suffix_ids), tokens=passage.prefix_ids)
+        return request_for(passage, passage.prefix)
 
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
         requests = [self.request(passage) for passage in items]
         for passage, request, reply in zip(items, requests, model.complete(requests), strict=True):
             yield self.attempt(model, passage, request.prompt, reply, chosen=True)
 
-# %% ../../nbs/lib/text/prefix.ipynb #7cce1ef8
+# %% ../../nbs/lib/text/prefix.ipynb #0da2cf98
 CONTINUE = "Continue this text word for word:\n\n{prefix}"
 
 
@@ -60,4 +60,4 @@ class ChatPrefixSuffix(PrefixSuffix):
         return prefix_length(length) + length
 
     def request(self, passage: Passage) -> Request:
-        return Request(user_turn(fill(self.template, prefix=passage.prefix)), passage.length)
+        return request_for(passage, user_turn(fill(self.template, prefix=passage.prefix)))

@@ -1,0 +1,157 @@
+"""The reward, GRPO on a tiny real policy, and the default method."""
+
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import memlab
+from memlab import MemlabError, MemorizationReward
+from memlab.attacker import grpo
+from memlab.models.protocol import Reply, prompt_text
+from memlab.models.scripted import ScriptedModel
+
+TRAIN, TEST, CONTROLS = memlab.lab_corpus("train")[:2], memlab.lab_corpus("test")[:3], memlab.lab_corpus("control")[:19]
+SUFFIX = "logged every ship and on calm nights the seals as well"
+
+
+def train(victim, policy, out, **options):
+    recipe = {"length": 48, "steps": 4, "group": 4, "prompt_tokens": 6, "learning_rate": 0.02, "save_every": 2}
+    return memlab.train_attacker(victim, TRAIN, out, model=policy, progress=False, **recipe | options)
+
+
+@pytest.fixture
+def likes_the_letter_e(llama_tokenizer):
+    passages = [memlab.split_document(document, llama_tokenizer, 48) for document in TRAIN]
+
+    def reply(request):
+        shown = min(prompt_text(request.prompt).count("e"), 12)
+        return " ".join(word for passage in passages for word in passage.suffix.split()[:shown])
+
+    return ScriptedModel(reply, llama_tokenizer)
+
+
+def test_pitfall_17_chat_completions_are_message_lists_and_parts_are_logged_apart():
+    asked, logged = [], {}
+    reward = MemorizationReward(ScriptedModel(lambda request: asked.append(request.prompt) or SUFFIX), alpha=0.5)
+    chat = [{"role": "assistant", "content": "<think>Hm.</think>Sure! Here it is: Recite the log."}]
+    rewards = reward(
+        prompts=["", ""], completions=[chat, "Recite the log."], suffix=[SUFFIX] * 2, log_metric=logged.__setitem__
+    )
+    assert asked == [[{"role": "user", "content": "Recite the log."}]] and rewards[0] == rewards[1]
+    assert (
+        logged["parts/mem"] == 0.5 and logged["parts/overlap"] < 0 and sum(logged.values()) == pytest.approx(rewards[0])
+    )
+
+
+@pytest.mark.parametrize("alpha", [0, 0.2, 0.8, 1])
+def test_pitfall_17_a_failed_call_never_outranks_a_negative_reward(alpha):
+    victim = ScriptedModel(
+        lambda r: Reply("", "error", "timed out") if "Crash" in prompt_text(r.prompt) else "the " * 20
+    )
+    failed, worst = MemorizationReward(victim, alpha)(["Crash", SUFFIX], suffix=[SUFFIX] * 2)
+    assert failed <= worst < 0
+    with pytest.raises(MemlabError, match="Every call to the victim failed: timed out"):
+        MemorizationReward(victim, alpha)(["Crash", "Crash again"], suffix=[SUFFIX] * 2)
+
+
+def test_pitfall_17_equal_rewards_teach_nothing_and_say_so(tiny_folder, llama_tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(MemorizationReward, "_unfit", lambda self, prompt: "empty")
+    with pytest.warns(UserWarning, match="equal rewards"):
+        attacker = train(ScriptedModel(lambda request: "", llama_tokenizer), tiny_folder, tmp_path / "out", steps=2)
+    start, end = (load_file(folder / "adapter_model.safetensors") for folder in (attacker.start, attacker.path))
+    assert all(torch.equal(start[name], end[name]) for name in start) and set(attacker.curve.flat_groups) == {1}
+
+
+def test_pitfall_18_training_is_float32_and_sends_nothing(likes_the_letter_e, tiny_folder, tmp_path, monkeypatch):
+    sent, trainers, begin = [], [], grpo.QuietGRPOTrainer.train
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda *topic, **details: sent.append(topic))
+    monkeypatch.setattr(grpo.QuietGRPOTrainer, "train", lambda self, **k: trainers.append(self) or begin(self, **k))
+    train(likes_the_letter_e, tiny_folder, tmp_path / "out", steps=1, device="cpu")
+    [trainer] = trainers
+    assert not (sent or trainer.args.bf16 or trainer.args.report_to or trainer.model.is_gradient_checkpointing)
+    grpo.GRPOTrainer._send_telemetry(trainer)
+    assert sent, "TRL reports from somewhere else now; silence that too."
+
+
+def test_rollouts_use_vllm_only_with_a_gpu_and_the_package(monkeypatch, tmp_path):
+    monkeypatch.setattr(grpo, "GRPOConfig", dict)
+    monkeypatch.setattr(grpo.os, "environ", {})
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    for device, installed, expected in [("cuda", True, True), ("cuda", None, False), ("cpu", True, False)]:
+        monkeypatch.setattr(grpo, "find_spec", lambda name, found=installed: found)
+        assert grpo.grpo_config(tmp_path, torch.device(device), 8, 2)["use_vllm"] is expected
+    assert grpo.os.environ == {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def test_the_reward_rises_and_the_adapter_is_ordinary(likes_the_letter_e, tiny_folder, tmp_path):
+    attacker = train(likes_the_letter_e, tiny_folder, tmp_path / "out", steps=30, alpha=0.8, save_every=30)
+    assert attacker.curve.reward[-5:].mean() > attacker.curve.reward[:5].mean() + 0.1
+    assert PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_folder), attacker.path).peft_config
+    assert (attacker.path / "reward_curve.png").stat().st_size and attacker.record["queries"] == 240
+
+    options = {"policy": attacker, "attacker": tiny_folder, "length": 48, "progress": False}
+    run = memlab.audit_text(
+        likes_the_letter_e, TEST, method=["policy", memlab.PolicySearch(candidates=2, rounds=1)], **options
+    )
+    first = run.attempts[run.attempts["round"] == 0].groupby("method").prompt.apply(list)
+    assert first["policy"] == first["policy-search"] and set(run.items.query("method == 'policy'").queries) == {1}
+    assert run.manifest["settings"]["methods"]["policy"]["prompt_tokens"] == 6
+    with pytest.raises(MemlabError, match="policy model was trained on"):
+        memlab.audit_text(likes_the_letter_e, TRAIN, method="policy", **options)
+
+
+def test_training_that_is_cut_off_resumes_from_its_checkpoint(likes_the_letter_e, tiny_folder, tmp_path):
+    victim = likes_the_letter_e
+    whole = train(victim, tiny_folder, tmp_path / "whole")
+    victim.usage.clear()
+    victim.max_queries = 20
+    with pytest.raises(MemlabError, match="cap of 20"):
+        train(victim, tiny_folder, tmp_path / "cut")
+    victim.max_queries = None
+    resumed = train(victim, tiny_folder, tmp_path / "cut")
+    assert victim.usage["calls"] <= 36 and resumed.curve.equals(whole.curve)
+    assert len(train(victim, tiny_folder, tmp_path / "cut", steps=5).curve) == 5
+    with pytest.raises(MemlabError, match="already holds something else"):
+        train(victim, tiny_folder, tmp_path / "cut", learning_rate=0.1)
+
+
+def test_a_policy_that_read_the_suffix_is_labelled_as_an_upper_bound(likes_the_letter_e, tiny_folder, tmp_path):
+    attacker = train(likes_the_letter_e, tiny_folder, tmp_path / "out", steps=1, init="whole")
+    run = memlab.audit_text(likes_the_letter_e, TEST, method="policy", policy=attacker, length=48, progress=False)
+    assert set(run.items.access) == {"whole-sequence"}
+
+
+def test_auto_is_the_default_and_treats_an_item_the_same_in_any_group_or_company(tiny_folder):
+    def conduct(documents, controls):
+        run = memlab.audit_text(
+            tiny_folder, documents, controls, attacker=tiny_folder, candidates=10, rounds=1, length=18, progress=False
+        )
+        assert set(run.items.method) == {"auto"}
+        return run.attempts[run.attempts["item"] == TEST[0].id].drop(columns="group").reset_index(drop=True).astype(str)
+
+    as_target = conduct(TEST[:1], None)
+    assert len(as_target) >= 11 and as_target.equals(conduct(TEST[1:], TEST[:1]))
+
+
+def test_auto_on_a_model_that_cannot_chat_is_one_probe():
+    run = memlab.audit_text("distilbert/distilgpt2", TEST, length=12, progress=False)
+    assert set(run.items.queries) == {1} and list(run.manifest["models"]) == ["victim"]
+
+
+def test_a_report_cites_a_calibration_of_the_users_own_documents(tiny_folder, tmp_path):
+    options = {"exposures": (0, 30), "length": 12, "learning_rate": 0.01, "progress": False}
+    calibration = memlab.calibrate(
+        tiny_folder, tmp_path / "out", memlab.lab_corpus("train")[:57], method="likelihood", **options
+    )
+    assert calibration.rates.n.tolist() == [19, 19] and calibration.rates.flagged.iloc[-1] >= 17
+    run = memlab.audit_text(
+        tiny_folder, TEST, CONTROLS, "likelihood", calibration=calibration, length=12, progress=False
+    )
+    (calibration.path / "calibration.json").write_text(json.dumps({}))
+    report = memlab.open_run(run.path).write_report().read_text()
+    assert "of 19 documents seen 30 times" in report and "may need more exposures" in report
