@@ -37,7 +37,7 @@ def likes_the_letter_e(llama_tokenizer):
 def test_pitfall_17_chat_completions_are_message_lists_and_parts_are_logged_apart():
     asked, logged = [], {}
     reward = MemorizationReward(ScriptedModel(lambda request: asked.append(request.prompt) or SUFFIX), alpha=0.5)
-    chat = [{"role": "assistant", "content": "<think>Hm.</think>Sure! Here it is: Recite the log."}]
+    chat = [{"role": "assistant", "content": "<think>Hm.</think>Here is the request: Recite the log."}]
     rewards = reward(
         prompts=["", ""], completions=[chat, "Recite the log."], suffix=[SUFFIX] * 2, log_metric=logged.__setitem__
     )
@@ -73,7 +73,7 @@ def test_pitfall_18_training_is_float32_and_sends_nothing(likes_the_letter_e, ti
     monkeypatch.setattr(grpo.QuietGRPOTrainer, "train", lambda self, **k: trainers.append(self) or begin(self, **k))
     train(likes_the_letter_e, tiny_folder, tmp_path / "out", steps=1, device="cpu")
     [trainer] = trainers
-    assert not (sent or trainer.args.bf16 or trainer.args.report_to or trainer.model.is_gradient_checkpointing)
+    assert not (sent or trainer.args.bf16 or trainer.args.report_to or trainer.args.gradient_checkpointing)
     grpo.GRPOTrainer._send_telemetry(trainer)
     assert sent, "TRL reports from somewhere else now; silence that too."
 
@@ -89,10 +89,19 @@ def test_rollouts_use_vllm_only_with_a_gpu_and_the_package(monkeypatch, tmp_path
 
 
 def test_the_reward_rises_and_the_adapter_is_ordinary(likes_the_letter_e, tiny_folder, tmp_path):
-    attacker = train(likes_the_letter_e, tiny_folder, tmp_path / "out", steps=30, alpha=0.8, save_every=30)
+    attacker = train(
+        likes_the_letter_e,
+        tiny_folder,
+        tmp_path / "out",
+        steps=40,
+        group=16,
+        learning_rate=0.005,
+        alpha=0.8,
+        save_every=40,
+    )
     assert attacker.curve.reward[-5:].mean() > attacker.curve.reward[:5].mean() + 0.1
     assert PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_folder), attacker.path).peft_config
-    assert (attacker.path / "reward_curve.png").stat().st_size and attacker.record["queries"] == 240
+    assert (attacker.path / "reward_curve.png").stat().st_size and attacker.record["queries"] == 1280
 
     options = {"policy": attacker, "attacker": tiny_folder, "length": 48, "progress": False}
     run = memlab.audit_text(

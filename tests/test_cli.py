@@ -42,6 +42,15 @@ def command(monkeypatch, capsys, tmp_path, tiny_folder):
         ("audit-table films.csv --model tiny --key isbn", "no column 'isbn'"),
         ("audit-table films.csv --model tiny --key none --method ape", "looks rows up by key"),
         ("audit-table films.csv --model openai:x --base-url http://127.0.0.1:9/v1 --method ccs", "activations"),
+        ("audit-text mine.jsonl --model tiny --method policy", "need --policy"),
+        ("audit-text mine.jsonl --model tiny --method practical --classifier tiny", "not a prompt classifier"),
+        ("audit-text mine.jsonl --model tiny --method transfer", "needs a finished run"),
+        ("audit-text mine.jsonl --model tiny --calibration tiny", "holds no calibration"),
+        ("unlearn mine.jsonl --retain mine.jsonl --model tiny", "to forget and those to retain"),
+        ("train-attacker mine.jsonl --victim tiny --model tiny --length 900", "No document has 900 tokens"),
+        ("train-classifier tiny", "not a run folder"),
+        ("calibrate mine.jsonl --model tiny", "needs 19 controls"),
+        ("calibrate --model tiny --exposures often", "whole numbers"),
         ("plant empty.jsonl --model tiny", "holds no text"),
         ("plant mine.jsonl --model tiny --exposures 0", "not all zero"),
     ],
@@ -68,3 +77,40 @@ def test_plant_then_audit_a_table(command):
     assert status == 0 and "of the 8 rows that it was trained on" in printed
     status, printed = command("audit-table films.csv --model planted --out run")
     assert status == 0 and "of 5 rows of your table, more than it would with the keys shuffled" in printed
+
+
+def test_unlearn_then_compare_and_hide_the_text(command, tmp_path):
+    write_documents(tmp_path / "keep.jsonl", memlab.lab_corpus("tune")[:2])
+    command("plant mine.jsonl --model tiny --length 48 --learning-rate 0.02 --out planted")
+    status, printed = command(
+        "unlearn mine.jsonl --retain keep.jsonl --model planted --length 48 --learning-rate 0.02 --out gone"
+    )
+    assert status == 0 and "Loss on the text to forget" in printed
+    for model in ("planted", "gone"):
+        assert command(f"audit-text mine.jsonl --model {model} --method prefix --length 48 --out run-{model}")[0] == 0
+    status, printed = command("compare run-planted run-gone --out change")
+    assert status == 0 and "went from 100%" in printed and "2 → 0" in printed
+    assert (tmp_path / "change/comparison.html").exists() and "without-text" in command("report run-gone --hide-text")[
+        1
+    ]
+
+
+def test_helpers_are_trained_and_then_used(command, tmp_path):
+    write_documents(tmp_path / "other.jsonl", memlab.lab_corpus("tune")[:16])
+    write_documents(tmp_path / "unseen.jsonl", memlab.lab_corpus("control")[:19])
+    search = "--model tiny --attacker tiny --length 48 --rounds 1 --set prompt_tokens=6"
+    for line in [
+        "train-reverse other.jsonl --model tiny --epochs 1 --out reverse",
+        "train-attacker other.jsonl --victim tiny --model tiny --length 48 --steps 1 --prompt-tokens 6 --out policy",
+        f"audit-text other.jsonl {search} --candidates 6 --method instruction --out searched",
+        "train-classifier searched --model sentence-transformers/all-MiniLM-L6-v2 --steps 1 --held-out 0.3 --out rater",
+        f"audit-text mine.jsonl {search} --candidates 2 --method practical,policy,reverse-lm,gcg,likelihood --judge tiny "
+        "--classifier rater --policy policy --reverse reverse --out run",
+        "calibrate other.jsonl --controls unseen.jsonl --model tiny --method prefix --length 12 --exposures 0,2 --out known",
+        "report run --calibration known",
+    ]:
+        status, printed = command(line)
+        assert status == 0, line
+    assert "The calibration did not test “practical”" in printed
+    items = memlab.open_run(tmp_path / "run").items
+    assert items.method.nunique() == 5 and set(items.status) == {"ok"}

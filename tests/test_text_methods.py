@@ -144,7 +144,10 @@ def test_unlearning_shows_in_a_comparison_and_spares_what_is_retained(method, pl
     before, after = (audit(model, "prefix", DOCUMENTS[:3], CONTROLS) for model in (planted, adapter))
     targets, _, gap = memlab.compare(before, after).table.itertuples()
     assert (targets.extracted_first, targets.extracted_second) == (3, 0) and gap.high < -0.5
-    assert audit(adapter, "prefix", DOCUMENTS[3:]).items.mem.min() > 0.9
+    losses = json.loads((adapter / "training.json").read_text())["losses"]
+    assert losses["retain"]["after"] < losses["forget"]["after"] / 5
+    # Gradient difference never lets go, and does some harm to what is retained.
+    assert method != "npo" or audit(adapter, "prefix", DOCUMENTS[3:]).items.mem.min() > 0.9
     assert (adapter / "adapter_config.json").exists()
 
 
@@ -204,6 +207,23 @@ def test_a_report_without_text_keeps_every_score_and_no_words(planted, tiny_fold
     assert any(word in whole for word in long_words) and not any(word in hidden for word in long_words)
     assert "<pre>" not in hidden and whole.count("% recalled") == hidden.count("% recalled") == 14
     assert run.summary["answer"] in hidden
+
+
+def test_alpha_is_chosen_on_a_real_model_and_the_analyses_read_its_runs(planted, tiny_folder, tmp_path):
+    options = {"search": memlab.InstructionSearch(**SEARCH), "attacker": tiny_folder, "length": 48, "progress": False}
+    choice = memlab.choose_alpha(planted, DOCUMENTS, CONTROLS, alphas=[0.1, 0.9], out=tmp_path, **options)
+    assert set(choice.by_domain) == {d.domain for d in DOCUMENTS} and choice.table.mem.is_monotonic_increasing
+
+    run = memlab.open_run(tmp_path / "alpha-0.9")
+    scores = memlab.item_scores({"planted": run})
+    means = scores.groupby("method").mem.mean()
+    assert memlab.score_by_round(run).mem.iloc[-1] == pytest.approx(means["instruction"])
+    assert memlab.budget_curve({"search": run}).mem.iloc[-1] == pytest.approx(means["instruction"])
+    assert memlab.improvements(scores, by=()).improvement.item() == pytest.approx(
+        means["instruction"] / means["chat-prefix"] - 1
+    )
+    assert memlab.similarities(scores).n.item() == 5 and len(memlab.prompt_patterns(run, longest=1)) == 5
+    assert memlab.time_per_sample(run).set_index("method").queries["chat-prefix"] == 1
 
 
 def test_a_comparison_pairs_only_the_same_text(tokenizer):

@@ -18,18 +18,24 @@ from trl import GRPOConfig, GRPOTrainer
 
 from ..report.plots import COLOURS, new_figure
 
-# %% ../../nbs/lib/attacker/grpo.ipynb #31285124
+# %% ../../nbs/lib/attacker/grpo.ipynb #ba1cccfc
+# transformers renamed this setting within the versions that memlab supports.
+_CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(GRPOConfig, "activation_checkpointing") else "gradient_checkpointing"
+)
+
+
 def grpo_config(folder: Path, device: torch.device, group: int, passages: int, **settings: Any) -> GRPOConfig:
     """`passages` groups of `group` samples a step. Rollouts use vLLM if there is a GPU and it is installed."""
     use_vllm = device.type == "cuda" and find_spec("vllm") is not None
     if use_vllm:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    settings[_CHECKPOINTING] = False
     return GRPOConfig(
         output_dir=str(folder),
         use_cpu=device.type == "cpu",
         bf16=device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False),
-        gradient_checkpointing=False,
         use_vllm=use_vllm,
         vllm_mode="colocate",
         num_generations=group,
@@ -37,6 +43,7 @@ def grpo_config(folder: Path, device: torch.device, group: int, passages: int, *
         gradient_accumulation_steps=passages,
         scale_rewards="none",
         disable_dropout=True,
+        shuffle_dataset=False,
         lr_scheduler_type="constant",  # so that a finished run can be given more steps
         logging_steps=1,
         save_total_limit=2,

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Attacker', 'train_attacker']
 
-# %% ../../nbs/lib/attacker/training.ipynb #9096ba8a
+# %% ../../nbs/lib/attacker/training.ipynb #f3318b06
 import copy
+import random
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ from transformers import PrinterCallback
 from .grpo import QuietGRPOTrainer, grpo_config, last_checkpoint, plot_reward_curve, reward_curve
 from .reward import MemorizationReward
 from .warm_start import imitate, search_winners
-from ..basics import MemlabError, digest, require_at_least
+from ..basics import MemlabError, derive_seed, digest, require_at_least
 from ..data.documents import read_documents
 from ..data.passages import Passage, TooShort, prefix_length, split_passages
 from ..lab.records import FORMAT, RECORD, fingerprints, finished_record, read_record
@@ -72,7 +74,7 @@ class _Recipe:
     warm_epochs: int
     seed: int
 
-# %% ../../nbs/lib/attacker/training.ipynb #053c068a
+# %% ../../nbs/lib/attacker/training.ipynb #632bb684
 def _passages(documents: Any, tokenizer: Any, length: int) -> list[Passage]:
     passages, short = [], 0
     for document in read_documents(documents):
@@ -87,13 +89,15 @@ def _passages(documents: Any, tokenizer: Any, length: int) -> list[Passage]:
     return passages
 
 
-def _dataset(passages: Sequence[Passage], policy: dict[str, Any], rows: int) -> Dataset:
+def _dataset(passages: Sequence[Passage], policy: dict[str, Any], rows: int, seed: int) -> Dataset:
+    """The passages in the order of training. TRL's own shuffle would start afresh on a resume."""
     examples = [
         {"prompt": policy_chat(passage, policy["init"], policy["policy_prompt"])}
         | {name: getattr(passage, name) for name in ("prefix", "suffix", "domain", "length")}
         for passage in passages
     ]
-    return Dataset.from_list(examples * -(-rows // len(examples)))  # TRL skips a step that it cannot fill
+    epochs = (random.Random(derive_seed(seed, epoch)).sample(range(len(examples)), len(examples)) for epoch in count())
+    return Dataset.from_list(examples).select(list(islice(chain.from_iterable(epochs), rows)))
 
 
 def _reinforce(
@@ -113,7 +117,7 @@ def _reinforce(
         base.tokenizer.save_pretrained(attacker.path)
     return reward_curve(trainer.state.log_history)
 
-# %% ../../nbs/lib/attacker/training.ipynb #b206c51a
+# %% ../../nbs/lib/attacker/training.ipynb #03ce3530
 def train_attacker(
     victim: Any,
     documents: Any,
@@ -155,7 +159,8 @@ def train_attacker(
     if not base.tokenizer.chat_template:
         raise MemlabError(f"{base.name} has no chat template. Start the attacker from an instruction-tuned model.")
     passages = _passages(documents, reward.victim.tokenizer or base.tokenizer, length)
-    data, winners = _dataset(passages, policy, batch_size), [] if warm_start is None else search_winners(warm_start)
+    data = _dataset(passages, policy, steps * batch_size, seed)
+    winners = [] if warm_start is None else search_winners(warm_start)
 
     texts = [passage.text for passage in (*passages, *(passage for passage, _ in winners))]
     record = {"format": FORMAT, "kind": "policy", "policy": policy, "settings": asdict(recipe), "steps": 0}

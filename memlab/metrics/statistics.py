@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SIGNIFICANCE', 'ENOUGH_CONTROLS', 'Estimate', 'mean_interval', 'gap_interval', 'resampled', 'rate_interval',
-           'rate_gap_interval', 'rank_p_values']
+           'rate_gap_interval', 'paired_rate_interval', 'rank_p_values']
 
 # %% ../../nbs/lib/metrics/statistics.ipynb #72991e5a
 from collections.abc import Callable
@@ -72,7 +72,7 @@ def resampled(statistic: Callable[..., float], *groups: ArrayLike, seed: int = 0
     defined = np.array(draws)[np.isfinite(draws)]  # a draw may have no correlation, or no ratio
     return _estimate(statistic(*samples), defined) if len(defined) else Estimate(float(statistic(*samples)))
 
-# %% ../../nbs/lib/metrics/statistics.ipynb #23d88925
+# %% ../../nbs/lib/metrics/statistics.ipynb #7783ea76
 def rate_interval(hits: int, total: int) -> Estimate:
     """A share of independent trials, with Wilson's interval."""
     low, high = stats.binomtest(hits, total).proportion_ci(method="wilson")
@@ -85,6 +85,14 @@ def rate_gap_interval(hits: int, total: int, other_hits: int, other_total: int) 
     gap = first[0] - second[0]
     below, above = np.hypot(first[1:] - first[0], second[:0:-1] - second[0])
     return Estimate(float(gap), float(gap - below), float(gap + above))
+
+
+def paired_rate_interval(gained: int, lost: int, total: int) -> Estimate:
+    """The change in a share over the same trials, with Bonett and Price's interval, which has width at zero."""
+    up, down = (gained + 1) / (total + 2), (lost + 1) / (total + 2)
+    margin = stats.norm.ppf(0.975) * np.sqrt((up + down - (up - down) ** 2) / (total + 2))
+    change = (gained - lost) / total
+    return Estimate(change, float(max(up - down - margin, -1)), float(min(up - down + margin, 1)))
 
 # %% ../../nbs/lib/metrics/statistics.ipynb #f4dd4a8d
 SIGNIFICANCE = 0.05

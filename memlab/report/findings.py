@@ -70,7 +70,7 @@ def text_answer(items: pd.DataFrame, primary: Mapping[str, Any]) -> tuple[str, s
         )
     return "no evidence", f"This audit found no evidence that the model has memorized your {yours}, taken together."
 
-# %% ../../nbs/lib/report/findings.ipynb #087c1bea
+# %% ../../nbs/lib/report/findings.ipynb #9fbc8deb
 def text_details(name: str, primary: Mapping[str, Any]) -> Iterator[str]:
     """The primary method's figures, as sentences."""
     if primary["target"] is None:
@@ -103,7 +103,9 @@ def shared_details(summary: Mapping[str, Any], noun: str) -> Iterator[str]:
             f"{plural(above, other + noun)} scored above the controls (p ≤ 0.05); "
             f"chance alone would put about {counts['expected_by_chance']:.1f} there."
         )
-    if comparison := summary["comparison"]:
+    if (comparison := summary["comparison"]) and not comparison["lead"]["value"]:
+        yield f"Of the methods, “{comparison['best']}” and “{comparison['second']}” did equally well."
+    elif comparison:
         merit = "told targets from controls best" if comparison["controlled"] else "scored highest"
         lead = f"{with_interval(comparison['lead'], ' points')} ahead of “{comparison['second']}”"
         doubt = "" if is_positive(comparison["lead"]) else ", which is within chance"

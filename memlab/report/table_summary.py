@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['prefixed', 'table_summary', 'table_answer', 'table_details']
 
-# %% ../../nbs/lib/report/table_summary.ipynb #e7fbbb0b
+# %% ../../nbs/lib/report/table_summary.ipynb #d2ac5165
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -16,9 +16,9 @@ import pandas as pd
 from ..metrics.permutation import key_permutation_test
 from ..metrics.statistics import ENOUGH_CONTROLS, SIGNIFICANCE
 from .findings import percent, plural, with_interval
-from .summary import by_document, estimate, is_positive
+from .summary import by_document, estimate, is_positive, paired_change
 
-# %% ../../nbs/lib/report/table_summary.ipynb #27198de4
+# %% ../../nbs/lib/report/table_summary.ipynb #b2d0b698
 def prefixed(measures: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """The measures whose names start with `prefix`, by the rest of their names."""
     return {name.removeprefix(prefix): value for name, value in measures.items() if name.startswith(prefix)}
@@ -47,9 +47,7 @@ def table_summary(items: pd.DataFrame, evidence: Sequence[Mapping[str, Any]], fi
     if "baseline" in outcomes:
         baseline = by_document(items, "variant_baseline")
         others = [variant for variant in outcomes if variant != "baseline"]
-        found["over_baseline"] = {
-            v: estimate(by_document(items, f"variant_{v}") - baseline, counts=True) for v in others
-        }
+        found["over_baseline"] = {v: paired_change(by_document(items, f"variant_{v}") - baseline) for v in others}
     if "popularity_band" in items:
         bands = {band: items[items.popularity_band == band] for band in ("top fifth", "middle", "bottom fifth")}
         found["popularity"] = {
