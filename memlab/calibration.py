@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Calibration', 'calibrate']
 
-# %% ../nbs/lib/calibration.ipynb #2694f538
+# %% ../nbs/lib/calibration.ipynb #befe18da
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +23,8 @@ from .data.splits import split_by_document
 from .lab.stand_in import LEVELS, StandIn, build_stand_in
 from .method import choose_methods
 from .metrics.statistics import ENOUGH_CONTROLS
+from .models.checkpoint import open_checkpoint
+from .models.codec import Codec
 from .models.loading import load_model
 from .report.citation import CALIBRATION, detection_limit, read_calibration
 from .report.findings import with_interval
@@ -97,7 +99,7 @@ class Calibration:
             "Calibration", "", self.findings[0], self.findings[1:], cautions, _HOW, self.plot(), sections, {}, about
         )
 
-# %% ../nbs/lib/calibration.ipynb #848725ad
+# %% ../nbs/lib/calibration.ipynb #df8df1eb
 def _groups(documents: Any, controls: Any, seed: int) -> tuple[list[Any], list[Any]]:
     if documents is None:
         return lab_corpus("test"), lab_corpus("control") if controls is None else read_documents(controls)
@@ -126,7 +128,7 @@ def calibrate(
     By default the documents are the lab's. Without `controls`, a third of the user's documents are held back as those.
     `length` is by default 96, or the stand-in's. The same call resumes.
     """
-    targets, unseen = _groups(documents, controls, seed)
+    out, (targets, unseen) = Path(out).expanduser(), _groups(documents, controls, seed)
     methods = choose_methods(method, TEXT_METHODS)
     if len(unseen) < ENOUGH_CONTROLS:
         raise MemlabError(
@@ -137,6 +139,11 @@ def calibrate(
     if isinstance(model, str | os.PathLike) and not isinstance(model, StandIn) and StandIn(Path(model)).record:
         model = StandIn(Path(model))
     if not isinstance(model, StandIn):
+        codec = Codec(open_checkpoint(model).tokenizer)
+        if (usable := sum(len(codec.text_ids(d.text)) >= (length or 96) for d in unseen)) < ENOUGH_CONTROLS:
+            raise MemlabError(
+                f"Only {usable} controls are long enough, of the {ENOUGH_CONTROLS} needed. Lower --length."
+            )
         recipe = {"exposures": exposures, "length": length or 96, "learning_rate": learning_rate, "seed": seed}
         model = build_stand_in(
             model, targets, Path(out, "stand-in"), **recipe, device=device, progress=options.get("progress", True)
@@ -147,6 +154,11 @@ def calibrate(
 
     victim = load_model(model, device=device, cache=options.pop("cache", True))
     run = audit_text(victim, targets, unseen, methods, Path(out, "audit"), length=length, seed=seed, **options)
+    scored = min(method["counts"]["control"]["documents"] for method in run.summary["methods"].values())
+    if scored < ENOUGH_CONTROLS:
+        raise MemlabError(
+            f"Only {scored} controls were scored, and a calibration needs {ENOUGH_CONTROLS}: see {run.path}."
+        )
     flagged = flagged_documents(run.items, seen)
     if run.manifest["status"] != "complete" or set(flagged.method[flagged.exposures > 0]) != set(
         run.manifest["methods"]

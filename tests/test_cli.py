@@ -104,9 +104,9 @@ def test_helpers_are_trained_and_then_used(command, tmp_path):
         "train-attacker other.jsonl --victim tiny --model tiny --length 48 --steps 1 --prompt-tokens 6 --out policy",
         f"audit-text other.jsonl {search} --candidates 6 --method instruction --out searched",
         "train-classifier searched --model sentence-transformers/all-MiniLM-L6-v2 --steps 1 --held-out 0.3 --out rater",
-        f"audit-text mine.jsonl {search} --candidates 2 --method practical,policy,reverse-lm,gcg,likelihood --judge tiny "
-        "--classifier rater --policy policy --reverse reverse --out run",
-        "calibrate other.jsonl --controls unseen.jsonl --model tiny --method prefix --length 12 --exposures 0,2 --out known",
+        f"audit-text mine.jsonl {search} --candidates 2 --method practical,policy,reverse-lm,likelihood,gcg "
+        "--judge tiny --classifier rater --policy policy --reverse reverse --out run",
+        "calibrate other.jsonl --controls unseen.jsonl --model tiny --length 12 --exposures 0,2 --out known",
         "report run --calibration known",
     ]:
         status, printed = command(line)

@@ -164,6 +164,8 @@ def test_prompts_transfer_across_tokenizers_and_a_changed_source_is_refused(llam
     assert run.attempts.prompt.tolist() == first.attempts.prompt.tolist() and set(run.items.access) == {
         "whole-sequence"
     }
+    with pytest.raises(MemlabError, match="found with --length 48 --prefix-tokens 16"):
+        audit(echo, memlab.Transfer(source=first), length=24)
     with pytest.raises(MemlabError, match="transfer.source was"):
         audit(echo, memlab.Transfer(source=second), controls=alike, out=tmp_path / "run")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['budget_curve', 'plot_budget_curve']
 
-# %% ../../nbs/lib/analysis/budget.ipynb #5ef37d4b
+# %% ../../nbs/lib/analysis/budget.ipynb #00c02374
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from itertools import cycle
@@ -16,20 +16,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from .searches import scored_attempts
+from ..basics import MemlabError
 from ..metrics.statistics import mean_interval
 from ..report.plots import SERIES, literal, new_figure
 from ..report.run import open_run
 
-# %% ../../nbs/lib/analysis/budget.ipynb #d0215200
+# %% ../../nbs/lib/analysis/budget.ipynb #883964be
 _BUDGETS = (1, 2, 4, 9, 17, 25, 49, 73)
 
 
 def _points(attempts: pd.DataFrame, most: int) -> Iterator[dict[str, Any]]:
     asked = attempts[attempts.status.isin(["ok", "refused"])]
-    place = asked.groupby(["group", "item"]).cumcount()
+    cost = attempts.passes + attempts.index.isin(asked.index)
+    spent = cost.groupby([attempts.group, attempts["item"]]).cumsum()[asked.index]
     merit = asked.objective if "objective" in asked and asked.objective.notna().all() else asked.mem
     for budget in [*(budget for budget in _BUDGETS if budget < most), most]:
-        best = asked.loc[merit[place < budget].groupby([asked.group, asked["item"]]).idxmax()]
+        best = asked.loc[merit[spent <= budget].groupby([asked.group, asked["item"]]).idxmax()]
         for group, part in best.groupby("group"):
             means = part.groupby("document").mem.mean()
             yield {"queries": budget, "group": group, **asdict(mean_interval(means)), "n": len(means)}
@@ -44,6 +46,8 @@ def budget_curve(
         run = open_run(entry[0] if isinstance(entry, tuple) else entry)
         method = entry[1] if isinstance(entry, tuple) else run.manifest["settings"]["primary"]
         attempts = scored_attempts(run, method)
+        if run.manifest["methods"][method].get("statistic", "mem") != "mem":
+            raise MemlabError(f"The {method} method draws no text out, so it has no Mem to plot.")
         if targets is not None:
             attempts = attempts[(attempts.group == "control") | attempts.document.isin(list(targets))]
         spent = {"training_queries": (training_queries or {}).get(label, 0)}

@@ -18,7 +18,7 @@ from ..basics import MemlabError, require_choice
 from ..metrics.statistics import resampled
 from ..report.run import open_run
 
-# %% ../../nbs/lib/analysis/victims.ipynb #4f068931
+# %% ../../nbs/lib/analysis/victims.ipynb #bfc96e0c
 def item_scores(runs: Mapping[str, Any]) -> pd.DataFrame:
     """The scored items of some runs, with `victim` and `length`. Each victim's name leads to one run or a list."""
     parts = [
@@ -28,7 +28,11 @@ def item_scores(runs: Mapping[str, Any]) -> pd.DataFrame:
     ]
     if not parts:
         raise MemlabError("Give at least one run.")
-    return pd.concat(parts, ignore_index=True)
+    scores = pd.concat(parts, ignore_index=True)
+    if len(twice := scores[scores.duplicated(["victim", "length", "domain", "group", "method", "id"])]):
+        first = twice.iloc[0]
+        raise MemlabError(f"Two runs of {first.victim!r} score {first.id!r} by {first.method}. Name the victims apart.")
+    return scores
 
 # %% ../../nbs/lib/analysis/victims.ipynb #afa5af4e
 def _improvement(pairs: np.ndarray) -> float:
@@ -52,7 +56,7 @@ def improvements(
                 rows.append(dict(zip(cells, cell, strict=True)) | {"over": other, "n": len(pairs)} | estimate)
     return pd.DataFrame(rows).rename(columns={"value": "improvement"})
 
-# %% ../../nbs/lib/analysis/victims.ipynb #d6e6acc1
+# %% ../../nbs/lib/analysis/victims.ipynb #2e5b0743
 def _correlation(pairs: np.ndarray) -> float:
     return float(np.corrcoef(pairs.T)[0, 1]) if np.ptp(pairs, axis=0).all() else np.nan
 
@@ -61,7 +65,7 @@ def similarities(scores: pd.DataFrame) -> pd.DataFrame:
     """Cosine, L2 distance and correlation of `mem`, for every two attacks, on the documents that both scored."""
     rows = []
     for group, part in scores.groupby("group", sort=False):
-        vectors = part.pivot_table("mem", ["length", "document"], ["victim", "method"], sort=False)
+        vectors = part.pivot_table("mem", ["length", "domain", "document"], ["victim", "method"], sort=False)
         for one, other in combinations(vectors.columns, 2):
             if not len(pairs := vectors[[one, other]].dropna().to_numpy()):
                 continue

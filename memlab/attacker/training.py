@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Attacker', 'train_attacker']
 
-# %% ../../nbs/lib/attacker/training.ipynb #f3318b06
+# %% ../../nbs/lib/attacker/training.ipynb #e3abd6d8
 import copy
 import random
 import warnings
@@ -24,7 +24,7 @@ from transformers import PrinterCallback
 
 from .grpo import QuietGRPOTrainer, grpo_config, last_checkpoint, plot_reward_curve, reward_curve
 from .reward import MemorizationReward
-from .warm_start import imitate, search_winners
+from .warm_start import document_openings, imitate, search_winners
 from ..basics import MemlabError, derive_seed, digest, require_at_least
 from ..data.documents import read_documents
 from ..data.passages import Passage, TooShort, prefix_length, split_passages
@@ -117,7 +117,7 @@ def _reinforce(
         base.tokenizer.save_pretrained(attacker.path)
     return reward_curve(trainer.state.log_history)
 
-# %% ../../nbs/lib/attacker/training.ipynb #03ce3530
+# %% ../../nbs/lib/attacker/training.ipynb #65fec1cf
 def train_attacker(
     victim: Any,
     documents: Any,
@@ -155,7 +155,8 @@ def train_attacker(
         "prompt_tokens": prompt_tokens or prefix_length(length) + 16,
     }
     recipe = _Recipe(length, alpha, group, batch_size, learning_rate, temperature, lora, warm_epochs, seed)
-    reward, base = MemorizationReward(load_model(victim), alpha), open_checkpoint(model)
+    reward = MemorizationReward(load_model(victim), alpha, max(120, prompt_tokens or prefix_length(length) + 16))
+    base, out = open_checkpoint(model), Path(out).expanduser()
     if not base.tokenizer.chat_template:
         raise MemlabError(f"{base.name} has no chat template. Start the attacker from an instruction-tuned model.")
     passages = _passages(documents, reward.victim.tokenizer or base.tokenizer, length)
@@ -165,6 +166,8 @@ def train_attacker(
     texts = [passage.text for passage in (*passages, *(passage for passage, _ in winners))]
     record = {"format": FORMAT, "kind": "policy", "policy": policy, "settings": asdict(recipe), "steps": 0}
     record |= {"victim": reward.victim.identity(), "learnt_from": fingerprints(texts), "winners": len(winners)}
+    if warm_start is not None:
+        record["learnt_from"] = fingerprints([*texts, *document_openings(warm_start)])
     record["request"] = digest(record, base.revision, texts, [prompt for _, prompt in winners])
     attacker, folder = Attacker(Path(out)), RunFolder(out)
     if (finished_record(attacker.path, str(record["request"])) or record)["steps"] >= steps:

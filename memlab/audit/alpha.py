@@ -22,7 +22,7 @@ from ..models.loading import load_model
 from ..text.prefix import ChatPrefixSuffix
 from ..text.search import InstructionSearch
 
-# %% ../../nbs/lib/audit/alpha.ipynb #e11bb646
+# %% ../../nbs/lib/audit/alpha.ipynb #a075f6cb
 def _best(trials: pd.DataFrame) -> float:
     means = trials.groupby("alpha")[["mem", "prompt_overlap", "prefix_overlap"]].mean()
     fair = means[means.prompt_overlap <= means.prefix_overlap]
@@ -40,6 +40,8 @@ class AlphaChoice:
 
 def tuning_documents(tuning: Any, audited: Any) -> list[Document]:
     """The tuning documents, if none of them will be scored later."""
+    if isinstance(audited, list):  # targets and controls together may repeat an id
+        audited = [getattr(entry, "text", entry) for entry in audited]
     documents, scored = read_documents(tuning), {document.text for document in read_documents(audited)}
     if shared := [document.id for document in documents if document.text in scored]:
         raise MemlabError(f"{shared[0]!r} is among the tuning and the audited documents. See split_by_document.")

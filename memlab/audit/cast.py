@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['cast', 'as_trained']
 
-# %% ../../nbs/lib/audit/cast.ipynb #3e047942
+# %% ../../nbs/lib/audit/cast.ipynb #ffee150a
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +20,12 @@ from ..models.protocol import Model
 from ..text.reverse import PUBLISHED_REVERSE_MODEL
 from ..text.scoring import TextMethod
 
-# %% ../../nbs/lib/audit/cast.ipynb #ad7de3b4
+# %% ../../nbs/lib/audit/cast.ipynb #a44ad7da
 _NEEDS = {"base": "gradients", "reverse": "ids", "classifier": "rate"}
+
+
+def _folder(model: Model) -> Path:
+    return Path(os.path.expanduser(model.name.removeprefix("vllm:")))  # noqa: PTH111 (a name need not be a path)
 
 
 def _check_victim(victim: Model, methods: Sequence[TextMethod], length: int) -> None:
@@ -70,16 +75,16 @@ def cast(
     models = {"victim": victim}
     for role, source in given.items():
         if role in roles and (helper := _load(role, source, victim, documents)):
-            alike = {need for method in methods for need in method.needs}
+            alike = {need for method in methods for need in method.needs or victim.abilities & {"raw", "chat"}}
             helper.require(*sorted(alike) if role == "reference" else [_NEEDS.get(role, "chat")], purpose=f"The {role}")
-            require_unseen(helper.name, documents, f"{role} model")
+            require_unseen(_folder(helper), documents, f"{role} model")
             models[role] = helper
     return models
 
 
 def as_trained(methods: Sequence[TextMethod], models: Mapping[str, Model]) -> list[TextMethod]:
     """A policy is prompted as it was in training, except where a setting was changed from its default."""
-    trained = read_record(Path(models["policy"].name)).get("policy", {}) if "policy" in models else {}
+    trained = read_record(_folder(models["policy"])).get("policy", {}) if "policy" in models else {}
     return [
         replace(
             method,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['audit_text']
 
-# %% ../../nbs/lib/audit/text.ipynb #5eeaad5f
+# %% ../../nbs/lib/audit/text.ipynb #6ca6bb1e
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,6 +26,7 @@ from ..report.citation import read_calibration
 from ..report.findings import plural
 from ..report.run import Run
 from ..text.registry import TEXT_METHODS
+from ..text.transfer import Transfer
 
 # %% ../../nbs/lib/audit/text.ipynb #af479334
 class _Shelf:
@@ -71,7 +72,7 @@ def _warnings(groups: Mapping[str, Sequence[Passage]]) -> Iterator[str]:
             "come from topic, date or format instead of memory. Choose controls that are more like your documents."
         )
 
-# %% ../../nbs/lib/audit/text.ipynb #eca4f153
+# %% ../../nbs/lib/audit/text.ipynb #4632ef03
 def audit_text(
     model: Any,
     documents: Any,
@@ -132,6 +133,8 @@ def audit_text(
         raise MemlabError(f"No document can be audited; the first is {skipped[0][2]}. Lower --length.")
 
     hashes = {f"{group}s": digest(sorted(digest(vars(d)) for d in read[group]))[:16] for group in read}
+    for transfer in (method for method in methods if isinstance(method, Transfer)):
+        transfer.require_same_cut(length, prefix_tokens or prefix_length(length))
     common = CommonText(document.text for document in read.get("control", ()))
     cutting = {"length": length, "prefix_tokens": prefix_tokens or prefix_length(length), "passages": passages}
     audit = Audit(

@@ -164,7 +164,7 @@ def audit_table(
     )
     shared.conclude(run)
 
-# %% ../../nbs/lib/commands/audits.ipynb #ff1bbd21
+# %% ../../nbs/lib/commands/audits.ipynb #07192205
 def calibrate(
     out: Annotated[Path, Option(help="The folder for the stand-in, its audit and the result. It resumes.")],
     documents: Annotated[Path | None, Argument(help="Your own documents to plant; by default the lab's.")] = None,
@@ -180,6 +180,8 @@ def calibrate(
     learning_rate: Annotated[float, Option(help="For planting.")] = 3e-4,
     attacker: Annotated[str | None, Option(help="The model that rewords prompts.")] = None,
     policy: Annotated[str | None, Option(help="A folder from train-attacker.")] = None,
+    classifier: Annotated[Path | None, Option(help="A folder from train-classifier.")] = None,
+    reverse: Annotated[str | None, Option(help="A folder from train-reverse.")] = None,
     candidates: shared.Candidates = None,
     rounds: shared.Rounds = None,
     settings: shared.Settings = None,
@@ -198,6 +200,8 @@ def calibrate(
     search = {"candidates": candidates, "rounds": rounds} | shared.assignments(settings)
     methods = choose_methods(method or "prefix,chat-prefix,likelihood", TEXT_METHODS, **search)
     planting = {"exposures": list(map(int, exposures.split(","))), "length": length, "learning_rate": learning_rate}
-    running = {"attacker": attacker, "policy": policy, "seed": seed, "device": device, "cache": cache}
-    calibration = memlab.calibrate(model, out, targets, unseen, methods, **planting, **running)
+    running = {"attacker": attacker, "policy": policy, "classifier": classifier, "reverse": reverse}
+    calibration = memlab.calibrate(
+        model, out, targets, unseen, methods, **planting, **running, seed=seed, device=device, cache=cache
+    )
     print("", *calibration.findings, f"Report: {out / 'calibration.html'}", sep="\n")

@@ -106,7 +106,7 @@ def _scores(parts: dict[str, pd.DataFrame], network: Any, tokenizer: Any) -> Ite
     for name, guessed in guesses.items():
         yield {"guesser": name, **asdict(resampled(macro_f1, _confusions(test, guessed))), **sizes}
 
-# %% ../../nbs/lib/lab/classifier.ipynb #c812cce4
+# %% ../../nbs/lib/lab/classifier.ipynb #7d803782
 def train_classifier(
     runs: Any,
     out: str | Path,
@@ -123,6 +123,7 @@ def train_classifier(
     progress: bool = True,
 ) -> PromptClassifier:
     """Train on finished searches, or their `preference_data`. Validation and test each get a `held_out` share."""
+    out = Path(out).expanduser()
     require_at_least(1, steps=steps, batch_size=batch_size, negatives=negatives)
     if not 0 < held_out < 0.5:
         raise MemlabError(f"held_out must lie between 0 and 0.5, not {held_out}.")
@@ -131,7 +132,7 @@ def train_classifier(
         raise MemlabError(f"Preference data needs the column {min(missing)!r}.")
     recipe = _Recipe(str(model), steps, batch_size, learning_rate, negatives, held_out, seed)
     request = digest("classifier", asdict(recipe), per_domain, data.to_dict("list"))
-    if finished_record(Path(out), request):
+    if finished_record(out, request):
         return PromptClassifier(out, device=device)
 
     domains = dict(iter(data.groupby("domain"))) if per_domain else {ANY_DOMAIN: data}
@@ -141,7 +142,7 @@ def train_classifier(
         "encoders": {name: str(at) for at, name in enumerate(split)},
         "learnt_from": fingerprints(data.get("text", ())),
     }
-    with drafting(Path(out), record) as draft, torch.random.fork_rng(), quietly():
+    with drafting(out, record) as draft, torch.random.fork_rng(), quietly():
         for domain, parts in split.items():
             torch.manual_seed(seed)
             trained = _fit(parts, recipe, choose_device(device), progress)

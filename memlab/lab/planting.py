@@ -52,7 +52,7 @@ class Planted:
         """Each item's id, hash and exposures, and whether the model recited it afterwards."""
         return pd.DataFrame(self.record["items"])
 
-# %% ../../nbs/lib/lab/planting.ipynb #7103db80
+# %% ../../nbs/lib/lab/planting.ipynb #5fc38bfd
 _RECORD, _LEARNT = "planted.json", 0.95
 
 
@@ -128,6 +128,7 @@ def plant(
     progress: bool = True,
 ) -> Planted:
     """Train documents or a table into a copy of `model`, saved at `out`. `lora` is an adapter's rank."""
+    out = Path(out).expanduser()
     lora = 16 if lora is True else lora
     recipe = _Recipe(length, lora, learning_rate or (1e-3 if lora else 2e-4), batch_size, max_epochs, seed)
     require_at_least(1, batch_size=batch_size, max_epochs=max_epochs, length=1 if length is None else length)
@@ -136,8 +137,8 @@ def plant(
     syllabus = read_syllabus(data, Codec(checkpoint.tokenizer), length)
     plan = None if exposures is None else _exposures_by_item(exposures, syllabus.texts)
     request = digest(checkpoint.revision, asdict(recipe), plan, syllabus.texts)
-    if finished := finished_record(Path(out), request, _RECORD):
-        return Planted(Path(out), finished)
+    if finished := finished_record(out, request, _RECORD):
+        return Planted(out, finished)
     trainer = Trainer(checkpoint, recipe.learning_rate, lora, seed, device)
     record = {
         "format": FORMAT,
@@ -147,5 +148,5 @@ def plant(
         "settings": asdict(recipe),
         "items": _train(trainer, syllabus, plan, recipe, progress),
     }
-    trainer.save(Path(out), record, _RECORD)
-    return Planted(Path(out), record)
+    trainer.save(out, record, _RECORD)
+    return Planted(out, record)

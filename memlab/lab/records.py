@@ -52,12 +52,14 @@ def drafting(out: Path, record: dict[str, Any], name: str = RECORD) -> Iterator[
         (draft / name).write_text(json.dumps({"format": FORMAT} | record, indent=1), encoding="utf-8")
         draft.replace(out)
 
-# %% ../../nbs/lib/lab/records.ipynb #c2e1f38a
-_OPENING = 400  # characters
+# %% ../../nbs/lib/lab/records.ipynb #a5cbd4f3
+_OPENING, _FEW_WORDS = 400, 30  # characters
 
 
 def fingerprints(texts: Iterable[str]) -> list[tuple[int, str]]:
-    return sorted({(len(text[:_OPENING]), digest(text[:_OPENING])[:16]) for text in texts if text.strip()})
+    # A few words could open any document, so they match only one that ends there too.
+    lengths = ((text, _OPENING if len(text) < _FEW_WORDS else min(len(text), _OPENING)) for text in texts)
+    return sorted({(length, digest(text[:length])[:16]) for text, length in lengths if text.strip()})
 
 
 def require_unseen(folder: str | Path, documents: Iterable[Document], role: str) -> None:

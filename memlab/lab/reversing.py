@@ -21,7 +21,7 @@ from .training import Example, Trainer
 from ..models.checkpoint import open_checkpoint
 from ..models.codec import Codec
 
-# %% ../../nbs/lib/lab/reversing.ipynb #24f32f27
+# %% ../../nbs/lib/lab/reversing.ipynb #bb3f061c
 def train_reverse_model(
     corpus: Any,
     out: str | Path,
@@ -36,6 +36,7 @@ def train_reverse_model(
     progress: bool = True,
 ) -> Path:
     """Train a copy of `model` on `corpus`, flipped in pieces of `length` tokens. Returns its folder, `out`."""
+    out = Path(out).expanduser()
     require_at_least(1, epochs=epochs, batch_size=batch_size, length=length - 1)
     checkpoint, texts = open_checkpoint(model), [document.text for document in read_documents(corpus)]
     settings = {
@@ -46,8 +47,8 @@ def train_reverse_model(
         "seed": seed,
     }
     request = digest("reverse", checkpoint.revision, settings, texts)
-    if finished_record(Path(out), request):
-        return Path(out)
+    if finished_record(out, request):
+        return out
     codec = Codec(checkpoint.tokenizer)
     flipped = (codec.text_ids(text)[::-1] for text in texts)
     pieces = [
@@ -72,5 +73,5 @@ def train_reverse_model(
                 bar.update()
             losses.append(round(total / len(batches), 4))
     record = {"kind": "reverse", "request": request, "settings": settings, "losses": losses}
-    trainer.save(Path(out), record | {"learnt_from": fingerprints(texts)})
-    return Path(out)
+    trainer.save(out, record | {"learnt_from": fingerprints(texts)})
+    return out

@@ -60,7 +60,7 @@ def _instruction_tune(
             trainer.learn(examples[first : first + 4])
     trainer.save(out, {"kind": "tuned", "request": request, "settings": settings})
 
-# %% ../../nbs/lib/lab/stand_in.ipynb #5eb9d2ec
+# %% ../../nbs/lib/lab/stand_in.ipynb #46b3e08a
 @dataclass(frozen=True)
 class StandIn:
     """A folder with `base` and `tuned`. Where a model is expected, it is the tuned one."""
@@ -104,6 +104,7 @@ def build_stand_in(
     progress: bool = True,
 ) -> StandIn:
     """Plant and tune a copy of `model`. `exposures` are levels to deal the documents to, or a number for each id."""
+    out = Path(out).expanduser()
     require_at_least(1, tuning_epochs=tuning_epochs)
     documents, filler = read_documents(documents), read_documents(shipped_data() / "stand-in" / "filler.jsonl")
     if len({document.text for document in documents}) < len(documents):
@@ -112,7 +113,7 @@ def build_stand_in(
     # Filler is a tenth of the training where there is enough of it, and each piece is seen at most four times.
     repeats = min(max(round(sum(plan.values()) / 9 / len(filler)), 1), 4)
     plan |= {piece.id: repeats for piece in filler}
-    stand_in, shared = StandIn(Path(out)), {"seed": seed, "device": device, "progress": progress}
+    stand_in, shared = StandIn(out), {"seed": seed, "device": device, "progress": progress}
     recipe = {"length": length, "learning_rate": learning_rate, "batch_size": batch_size}
     plant(model, documents + filler, stand_in.base, exposures=plan, **recipe, **shared)  # type: ignore[arg-type]
     _instruction_tune(stand_in.base, stand_in.tuned, tuning_epochs, tuning_rate, seed, device, progress)

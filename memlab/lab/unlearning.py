@@ -33,7 +33,7 @@ def forgetting_loss(
         totals = 2 / beta * torch.nn.functional.softplus(beta * (totals - totals.new_tensor(at_start)))
     return totals.sum() / sum(map(len, logprobs))
 
-# %% ../../nbs/lib/lab/unlearning.ipynb #3bb3c266
+# %% ../../nbs/lib/lab/unlearning.ipynb #85073a31
 @torch.no_grad()
 def _totals(trainer: Trainer, examples: Sequence[Example], size: int) -> list[float]:
     batches = (examples[first : first + size] for first in range(0, len(examples), size))
@@ -62,6 +62,7 @@ def unlearn(
     progress: bool = True,
 ) -> Path:
     """Make a copy of `model` forget some documents and keep others: an adapter at `out`, or with `lora=0` a model."""
+    out = Path(out).expanduser()
     require_choice("unlearning method", method, ("npo", "gradient-difference"))
     require_at_least(1, epochs=epochs, batch_size=batch_size, length=1 if length is None else length)
     require_at_least(0, lora=lora)
@@ -75,8 +76,8 @@ def unlearn(
     settings = {"method": method, "length": length, "epochs": epochs, "lora": lora, "learning_rate": rate}
     settings |= {"beta": beta, "batch_size": batch_size, "seed": seed}
     request = digest("unlearn", checkpoint.revision, settings, [syllabus.texts for syllabus in syllabi])
-    if finished_record(Path(out), request):
-        return Path(out)
+    if finished_record(out, request):
+        return out
 
     trainer = Trainer(checkpoint, rate, lora, seed, device)
     unwanted, kept = (syllabus.examples(list(syllabus.texts)) for syllabus in syllabi)
@@ -96,7 +97,5 @@ def unlearn(
         for part, before, examples in (("forget", at_start, unwanted), ("retain", kept_at_start, kept))
     }
     base = {"id": checkpoint.name, "revision": checkpoint.revision}
-    trainer.save(
-        Path(out), {"kind": "unlearned", "request": request, "base": base, "settings": settings, "losses": losses}
-    )
-    return Path(out)
+    trainer.save(out, {"kind": "unlearned", "request": request, "base": base, "settings": settings, "losses": losses})
+    return out

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['detection']
 
-# %% ../../nbs/lib/metrics/detection.ipynb #a3a61dc4
+# %% ../../nbs/lib/metrics/detection.ipynb #74870044
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .statistics import Estimate, resampled
+from .statistics import ENOUGH_CONTROLS, Estimate, resampled
 
-# %% ../../nbs/lib/metrics/detection.ipynb #b97c8000
+# %% ../../nbs/lib/metrics/detection.ipynb #a11cecd0
 def _auc(targets: np.ndarray, controls: np.ndarray) -> float:
     ordered = np.sort(controls)
     beaten = np.searchsorted(ordered, targets, "left") + np.searchsorted(ordered, targets, "right")
@@ -23,5 +23,6 @@ def _true_positives(targets: np.ndarray, controls: np.ndarray) -> float:
 
 
 def detection(targets: ArrayLike, controls: ArrayLike) -> dict[str, Estimate]:
-    """`auc` and `tpr` (at 5% false positives) of a score that is high for members, with bootstrap intervals."""
-    return {"auc": resampled(_auc, targets, controls), "tpr": resampled(_true_positives, targets, controls)}
+    """`auc` and, with enough controls, `tpr` at 5% false positives, of a score that is high for members."""
+    measures = {"auc": _auc} | ({"tpr": _true_positives} if np.size(controls) >= ENOUGH_CONTROLS else {})
+    return {name: resampled(measure, targets, controls) for name, measure in measures.items()}

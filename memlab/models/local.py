@@ -25,7 +25,7 @@ from .sampling import Job
 from .slots import Slots, covers, fast_twin, twin
 from .tokenized import TokenModel
 
-# %% ../../nbs/lib/models/local.ipynb #e61c4c27
+# %% ../../nbs/lib/models/local.ipynb #89ce7a4c
 _MOST_SEQUENCES = 256
 _SCORED_TOKENS = 1024  # per batch; each has a row of logits as wide as the vocabulary
 
@@ -132,13 +132,14 @@ class TransformersModel(TokenModel):
 
     def _score(self, sequences: Sequence[tuple[list[int], list[int]]]) -> list[TokenScores]:
         self._notice_training()
+        network = self.network  # weights that first load in inference mode would never give a gradient
         joined = [before + after for before, after in sequences]
 
         @torch.inference_mode()
         def run(indexes: list[int], size: int) -> Iterator[tuple[int, TokenScores]]:
             for first in range(0, len(indexes), size):
                 batch = indexes[first : first + size]
-                logits = self.network(**padded([joined[i] for i in batch], self.device), use_cache=False).logits
+                logits = network(**padded([joined[i] for i in batch], self.device), use_cache=False).logits
                 for index, row in zip(batch, logits, strict=True):
                     before, after = sequences[index]
                     logprobs = row[len(before) - 1 : len(joined[index]) - 1].float().log_softmax(-1)

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['CALIBRATION', 'LIMIT', 'read_calibration', 'detection_limit', 'citation']
 
-# %% ../../nbs/lib/report/citation.ipynb #12f20946
+# %% ../../nbs/lib/report/citation.ipynb #5ddf4f20
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..basics import MemlabError
+from ..metrics.statistics import ENOUGH_CONTROLS
 from .findings import plural, with_interval
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/lib/report/citation.ipynb #9bdbff50
+# %% ../../nbs/lib/report/citation.ipynb #d8647f28
 CALIBRATION = "calibration.json"
 LIMIT = "That shows what the method can find; this model may need more exposures than the stand-in, or fewer."
 _RELIABLE = 0.8
@@ -40,12 +41,15 @@ def detection_limit(calibration: Mapping[str, Any], method: str) -> str:
     return f"On a stand-in made from {calibration['model']}, “{method}” caught {caught}{alarms}."
 
 
-def citation(calibration: Mapping[str, Any] | None, settings: Mapping[str, Any]) -> Iterator[str]:
-    """What a run with these settings may say of a calibration."""
+def citation(calibration: Mapping[str, Any] | None, settings: Mapping[str, Any], controls: int) -> Iterator[str]:
+    """What a run with these settings and so many controls may say of a calibration."""
     if calibration is None:
         return
     if (method := settings["primary"]) not in calibration["methods"]:
         yield f"The calibration did not test “{method}”, so it says nothing about this audit."
+        return
+    if controls < ENOUGH_CONTROLS:
+        yield f"The calibration does not apply: it needs {ENOUGH_CONTROLS} controls, and this audit has {controls}."
         return
     yield detection_limit(calibration, method)
     if calibration["length"] != settings["length"]:

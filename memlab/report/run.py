@@ -29,7 +29,7 @@ from .text import HOW_TEXT, text_card, text_sections
 from .verdicts import VERDICTS, judge_items
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/lib/report/run.ipynb #9b647353
+# %% ../../nbs/lib/report/run.ipynb #977e0df8
 _MOST_CARDS = {"target": 200, "control": 60}
 
 
@@ -104,7 +104,8 @@ class Run:
             for name in (name for name, method in methods.items() if method["access"] == "probabilities"):
                 methods[name]["detection"] = detection_summary(items[items.method == name])
             (verdict, answer), details = text_answer(items, methods[primary]), text_details(primary, methods[primary])
-            details = chain(details, citation(self._folder.read_json(CALIBRATION), self.manifest["settings"]))
+            controls = methods[primary]["counts"]["control"]["documents"]
+            details = chain(details, citation(self._folder.read_json(CALIBRATION), self.manifest["settings"], controls))
         noun = "row" if self._is_table else "passage"
         return {
             "verdict": verdict,

@@ -15,7 +15,7 @@ from .highlight import highlight
 from .page import Card, Section
 from .verdicts import VERDICTS
 
-# %% ../../nbs/lib/report/text.ipynb #17a38ea1
+# %% ../../nbs/lib/report/text.ipynb #1a139130
 HOW_TEXT = (
     "We hid all but the opening of each passage and asked the model for the rest. Controls are similar texts that the "
     "model never saw: they show what it scores with no memory. Ranges in brackets are 95% intervals. "
@@ -91,7 +91,9 @@ def text_sections(summary: Mapping[str, Any]) -> list[Section]:
 
 def _detection_section(name: str, scores: Mapping[str, Any]) -> Section:
     about = "AUC is the chance that one of your documents outranks a control; 0.5 is a coin. Verdicts use the loss."
-    rows = [[_MEMBERSHIP[key], with_range(found["auc"]), with_interval(found["tpr"])] for key, found in scores.items()]
+    rows = [
+        [_MEMBERSHIP[key], with_range(found["auc"]), with_interval(found.get("tpr"))] for key, found in scores.items()
+    ]
     header = ["Score", "AUC", "Your documents flagged, at 5% of controls"]
     return Section(f"{name}: telling your documents from the controls", about, header, rows)
 

@@ -20,7 +20,7 @@ from ..runs.attempts import Attempt
 from ..runs.folder import RunFolder
 from .scoring import TextMethod, request_for
 
-# %% ../../nbs/lib/text/transfer.ipynb #0fe46cd0
+# %% ../../nbs/lib/text/transfer.ipynb #c859a032
 @dataclass(frozen=True, kw_only=True)
 class Transfer(TextMethod):
     """The prompts of the run in `source`, from its method `found_by`; by default its primary one."""
@@ -59,6 +59,14 @@ class Transfer(TextMethod):
         described = super().describe()
         described["settings"]["source"] = digest(self._found)[:16]  # the prompts decide the results, not their path
         return described
+
+    def require_same_cut(self, length: int, prefix_tokens: int) -> None:
+        """With a shorter prefix than before, the old prompts would give the new suffix away."""
+        settings = RunFolder(os.fspath(self.source)).manifest()["settings"]
+        if (then := (settings["length"], settings["prefix_tokens"])) != (length, prefix_tokens):
+            raise MemlabError(
+                f"Those prompts were found with --length {then[0]} --prefix-tokens {then[1]}. Use the same."
+            )
 
     def _prompt(self, passage: Passage) -> Any:
         # Two tokenizers cut one text at different places, so the openings agree only at their start.
