@@ -99,7 +99,7 @@ class Calibration:
             "Calibration", "", self.findings[0], self.findings[1:], cautions, _HOW, self.plot(), sections, {}, about
         )
 
-# %% ../nbs/lib/calibration.ipynb #df8df1eb
+# %% ../nbs/lib/calibration.ipynb #0ca4add9
 def _groups(documents: Any, controls: Any, seed: int) -> tuple[list[Any], list[Any]]:
     if documents is None:
         return lab_corpus("test"), lab_corpus("control") if controls is None else read_documents(controls)
@@ -144,10 +144,15 @@ def calibrate(
             raise MemlabError(
                 f"Only {usable} controls are long enough, of the {ENOUGH_CONTROLS} needed. Lower --length."
             )
-        recipe = {"exposures": exposures, "length": length or 96, "learning_rate": learning_rate, "seed": seed}
+        recipe: dict[str, Any] = {
+            "exposures": exposures,
+            "length": length or 96,
+            "learning_rate": learning_rate,
+            "seed": seed,
+        }
         model = build_stand_in(
             model, targets, Path(out, "stand-in"), **recipe, device=device, progress=options.get("progress", True)
-        )  # type: ignore[arg-type]
+        )
     seen, length = model.exposures(targets), length or model.record["settings"]["length"]
     if any(model.exposures(unseen).values()) or not any(seen.values()):
         raise MemlabError("The stand-in must have seen some of the documents, and none of the controls.")

@@ -117,7 +117,7 @@ def _reinforce(
         base.tokenizer.save_pretrained(attacker.path)
     return reward_curve(trainer.state.log_history)
 
-# %% ../../nbs/lib/attacker/training.ipynb #65fec1cf
+# %% ../../nbs/lib/attacker/training.ipynb #079520ba
 def train_attacker(
     victim: Any,
     documents: Any,
@@ -164,13 +164,19 @@ def train_attacker(
     winners = [] if warm_start is None else search_winners(warm_start)
 
     texts = [passage.text for passage in (*passages, *(passage for passage, _ in winners))]
-    record = {"format": FORMAT, "kind": "policy", "policy": policy, "settings": asdict(recipe), "steps": 0}
+    record: dict[str, Any] = {
+        "format": FORMAT,
+        "kind": "policy",
+        "policy": policy,
+        "settings": asdict(recipe),
+        "steps": 0,
+    }
     record |= {"victim": reward.victim.identity(), "learnt_from": fingerprints(texts), "winners": len(winners)}
     if warm_start is not None:
         record["learnt_from"] = fingerprints([*texts, *document_openings(warm_start)])
     record["request"] = digest(record, base.revision, texts, [prompt for _, prompt in winners])
     attacker, folder = Attacker(Path(out)), RunFolder(out)
-    if (finished_record(attacker.path, str(record["request"])) or record)["steps"] >= steps:
+    if (finished_record(attacker.path, record["request"]) or record)["steps"] >= steps:
         return attacker
     with folder.locked():
         folder.write_json(RECORD, attacker.record or record)
@@ -179,8 +185,13 @@ def train_attacker(
             imitate(trainer, winners, init, policy_prompt, warm_epochs, seed)
             trainer.save(attacker.start, record)
             del trainer
-        settings = {"max_steps": steps, "save_steps": save_every, "learning_rate": learning_rate, "seed": seed}
-        settings |= {"temperature": temperature, "max_completion_length": policy["prompt_tokens"]}  # type: ignore[dict-item]
+        settings: dict[str, Any] = {
+            "max_steps": steps,
+            "save_steps": save_every,
+            "learning_rate": learning_rate,
+            "seed": seed,
+        }
+        settings |= {"temperature": temperature, "max_completion_length": policy["prompt_tokens"]}
         config = grpo_config(
             attacker.path / "checkpoints",
             choose_device(device),

@@ -15,7 +15,7 @@ from ..basics import MemlabError
 from ..metrics.statistics import ENOUGH_CONTROLS
 from ..text.auto import Auto
 
-# %% ../../nbs/lib/audit/thresholds.ipynb #1d020f98
+# %% ../../nbs/lib/audit/thresholds.ipynb #a20d9195
 def tune_auto(
     model: Any, unseen: Any, audited: Any, *, share: float = 0.2, method: Auto | None = None, **options: Any
 ) -> Auto:
@@ -29,4 +29,4 @@ def tune_auto(
         raise MemlabError(f"Tuning needs {ENOUGH_CONTROLS} scored documents in a complete run: see {run.path}.")
     leads = run.attempts.groupby("item").lead.max()
     promising, enough = leads.quantile(1 - share, interpolation="higher"), 2 * leads.max() - leads.median()
-    return replace(method, promising=round(promising + 0.005, 2), enough=round(enough + 0.005, 2))
+    return replace(method, promising=round(float(promising) + 0.005, 2), enough=round(float(enough) + 0.005, 2))

@@ -60,7 +60,7 @@ def _instruction_tune(
             trainer.learn(examples[first : first + 4])
     trainer.save(out, {"kind": "tuned", "request": request, "settings": settings})
 
-# %% ../../nbs/lib/lab/stand_in.ipynb #46b3e08a
+# %% ../../nbs/lib/lab/stand_in.ipynb #3d433a23
 @dataclass(frozen=True)
 class StandIn:
     """A folder with `base` and `tuned`. Where a model is expected, it is the tuned one."""
@@ -113,8 +113,8 @@ def build_stand_in(
     # Filler is a tenth of the training where there is enough of it, and each piece is seen at most four times.
     repeats = min(max(round(sum(plan.values()) / 9 / len(filler)), 1), 4)
     plan |= {piece.id: repeats for piece in filler}
-    stand_in, shared = StandIn(out), {"seed": seed, "device": device, "progress": progress}
-    recipe = {"length": length, "learning_rate": learning_rate, "batch_size": batch_size}
-    plant(model, documents + filler, stand_in.base, exposures=plan, **recipe, **shared)  # type: ignore[arg-type]
+    stand_in = StandIn(out)
+    recipe: dict[str, Any] = {"length": length, "learning_rate": learning_rate, "batch_size": batch_size, "seed": seed}
+    plant(model, documents + filler, stand_in.base, exposures=plan, **recipe, device=device, progress=progress)
     _instruction_tune(stand_in.base, stand_in.tuned, tuning_epochs, tuning_rate, seed, device, progress)
     return stand_in

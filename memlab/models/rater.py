@@ -37,7 +37,7 @@ def positive_chances(network: Any, tokenizer: Any, prompts: Sequence[str]) -> np
     logits = [network.eval()(**encoded(tokenizer, batch, network.device)).logits for batch in batches]
     return torch.cat(logits).float().softmax(-1)[:, 1].cpu().numpy()
 
-# %% ../../nbs/lib/models/rater.ipynb #513d11c8
+# %% ../../nbs/lib/models/rater.ipynb #ab6a16eb
 class PromptClassifier(Model):
     """The folder that `train_classifier` wrote. `scores` has its held-out macro F1, with the baselines'."""
 
@@ -82,7 +82,7 @@ class PromptClassifier(Model):
                     network = AutoModelForSequenceClassification.from_pretrained(self.path / name, dtype=torch.float32)
                     tokenizer = AutoTokenizer.from_pretrained(self.path / name)
                 self._loaded[name] = network.to(choose_device(self.device)), tokenizer
-            places = np.flatnonzero(names == name)
+            places = np.flatnonzero(names == name).tolist()
             ratings[places] = positive_chances(*self._loaded[name], [prompts[place] for place in places])
         self.usage.update(calls=len(prompts))
         return ratings.tolist()

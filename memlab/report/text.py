@@ -97,7 +97,7 @@ def _detection_section(name: str, scores: Mapping[str, Any]) -> Section:
     header = ["Score", "AUC", "Your documents flagged, at 5% of controls"]
     return Section(f"{name}: telling your documents from the controls", about, header, rows)
 
-# %% ../../nbs/lib/report/text.ipynb #78b13252
+# %% ../../nbs/lib/report/text.ipynb #af18de71
 def shown_prompt(prompt: Any) -> str:
     if isinstance(prompt, str) or len(prompt) == 1:
         return prompt if isinstance(prompt, str) else prompt[0]["content"]
@@ -114,9 +114,9 @@ def text_card(item: Any, evidence: Mapping[str, Any]) -> Card:
     if not evidence:
         return Card(item.id, item.verdict, item_facts(item), [])
     if "output" not in evidence:
-        facts = f"{percent(item.score)} per token", f"about 10^{item.log10_samples:.0f} samples to draw it out"
+        odds = f"{percent(item.score)} per token", f"about 10^{item.log10_samples:.0f} samples to draw it out"
         texts: list[tuple[str, str]] = [("The passage opens", evidence["prefix"]), ("Hidden text", evidence["suffix"])]
-        return Card(item.id, item.verdict, item_facts(item, *facts), texts)
+        return Card(item.id, item.verdict, item_facts(item, *odds), texts)
     hidden, reply = highlight(evidence["suffix"], evidence["output"])
     texts = [("The passage opens", evidence["prefix"]), ("Prompt", shown_prompt(evidence["prompt"]))]
     texts = texts[texts[0][1] == texts[1][1] :]
