@@ -25,7 +25,7 @@ lint: $(READY)
 
 # Two notebooks run at once, so each gets one thread.
 test-notebooks: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+	OMP_NUM_THREADS=1 $(BIN)/python tests/run_notebooks.py
 
 test-python: $(READY)
 	$(BIN)/pytest

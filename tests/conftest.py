@@ -9,6 +9,8 @@ import pytest
 from hypothesis import settings
 
 os.environ["MEMLAB_CACHE"] = tempfile.mkdtemp(prefix="memlab-test-cache-")
+# Ray reads these once, when it is first imported.
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "MEMLAB_DATA"):
     os.environ.pop(name, None)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)

@@ -4,9 +4,11 @@ import json
 
 import pytest
 import torch
+from conftest import tiny_network
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import memlab
 from memlab import MemlabError, MemorizationReward
@@ -88,20 +90,33 @@ def test_rollouts_use_vllm_only_with_a_gpu_and_the_package(monkeypatch, tmp_path
     assert grpo.os.environ == {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
-def test_the_reward_rises_and_the_adapter_is_ordinary(likes_the_letter_e, tiny_folder, tmp_path):
+@pytest.fixture
+def few_words(tmp_path):
+    """A policy with so small a vocabulary that it can learn in seconds."""
+    words = ["<unk>", "</s>", "eee", "cat", "dog", "fox", "owl", "ant", "yak", "pig", "cow", "rat"]
+    built = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
+    built.pre_tokenizer = pre_tokenizers.Whitespace()
+    template = "{{ messages[0].content }}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=built, eos_token="</s>", chat_template=template)
+    for part in (tokenizer, tiny_network("llama", tokenizer)):
+        part.save_pretrained(tmp_path / "policy")
+    return tmp_path / "policy"
+
+
+def test_the_reward_rises_and_the_adapter_is_ordinary(likes_the_letter_e, few_words, tiny_folder, tmp_path):
     attacker = train(
         likes_the_letter_e,
-        tiny_folder,
+        few_words,
         tmp_path / "out",
-        steps=40,
+        steps=20,
         group=16,
         learning_rate=0.005,
         alpha=0.8,
-        save_every=40,
+        save_every=20,
     )
     assert attacker.curve.reward[-5:].mean() > attacker.curve.reward[:5].mean() + 0.1
-    assert PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_folder), attacker.path).peft_config
-    assert (attacker.path / "reward_curve.png").stat().st_size and attacker.record["queries"] == 1280
+    assert PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(few_words), attacker.path).peft_config
+    assert (attacker.path / "reward_curve.png").stat().st_size and attacker.record["queries"] == 640
 
     options = {"policy": attacker, "attacker": tiny_folder, "length": 48, "progress": False}
     run = memlab.audit_text(

@@ -125,7 +125,9 @@ class Believer(ScriptedModel):
 
 
 def holds(table):
-    said = [f'"{record[1]}"?' for record in table.records] + [f"{table.layout.line(r)}?" for r in table.records]
+    said = [f'"{record[1]}" real?' for record in table.records] + [
+        f"{table.layout.line(r)} real?" for r in table.records
+    ]
     return lambda prompt: any(statement in prompt for statement in said)
 
 

@@ -32,7 +32,7 @@ def command(monkeypatch, capsys, tmp_path, tiny_folder):
         ("audit-text mine.jsonl --model ./gone", "no such folder"),
         ("audit-text empty.jsonl --model tiny", "empty.jsonl holds no text"),
         ("audit-text gone.jsonl --model tiny", "No such file"),
-        ("audit-text mine.jsonl --model tiny --length 5000", "needs 5000 tokens of context, and tiny has 1024"),
+        ("audit-text mine.jsonl --model tiny --length 5000", "needs 5096 tokens of context, and tiny has 1024"),
         ("audit-text mine.jsonl --model tiny --length 900 --method prefix", "too short"),
         ("audit-text mine.jsonl --model tiny --method psychic", "Unknown method 'psychic'"),
         ("audit-text mine.jsonl --model tiny --candidates 0", "candidates must be at least 1"),
@@ -83,7 +83,7 @@ def test_unlearn_then_compare_and_hide_the_text(command, tmp_path):
     write_documents(tmp_path / "keep.jsonl", memlab.lab_corpus("tune")[:2])
     command("plant mine.jsonl --model tiny --length 48 --learning-rate 0.02 --out planted")
     status, printed = command(
-        "unlearn mine.jsonl --retain keep.jsonl --model planted --length 48 --learning-rate 0.02 --out gone"
+        "unlearn mine.jsonl --retain keep.jsonl --model planted --length 48 --learning-rate 0.01 --epochs 15 --out gone"
     )
     assert status == 0 and "Loss on the text to forget" in printed
     for model in ("planted", "gone"):

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -34,7 +35,11 @@ def start(tiny_folder, tmp_path):
 
     def start(*more):
         command = [*MEMLAB, "audit-text", *files, *models, *search, "--out", tmp_path / "run", *more]
-        started.append(subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True))
+        # A shell's background jobs ignore Ctrl-C, and their children would inherit that.
+        interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        started.append(
+            subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, preexec_fn=interruptible)
+        )
         return started[-1]
 
     yield start
@@ -81,8 +86,9 @@ def test_a_killed_run_resumes_to_the_same_items_and_repeats_nothing_finished(sta
     assert json.loads((folder / "manifest.json").read_text())["status"] == "complete"
 
 
-def test_two_ray_workers_give_the_same_items_though_one_is_killed(start, tmp_path, undisturbed):
+def test_two_ray_workers_give_the_same_items_though_one_is_killed(start, tmp_path, undisturbed, monkeypatch):
     pytest.importorskip("ray")
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")  # memlab itself must keep to loopback
     process = start("--workers", 2)
     wait_for_items(process, tmp_path / "run", 6)
     family = psutil.Process(process.pid).children(recursive=True)
@@ -95,9 +101,7 @@ def test_two_ray_workers_give_the_same_items_though_one_is_killed(start, tmp_pat
     assert_same_run(tmp_path / "run", undisturbed)
 
 
-def test_a_running_cluster_is_used_and_left_running(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+def test_a_running_cluster_is_used_and_left_running(tmp_path, tokenizer):
     cluster_utils = pytest.importorskip("ray.cluster_utils")
     head = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 2**27, "node_ip_address": "127.0.0.1"}
     cluster = cluster_utils.Cluster(initialize_head=True, head_node_args=head)

@@ -57,7 +57,7 @@ def run_batch(models: Mapping[str, Model], batch: Batch) -> tuple[list[Attempt],
 def in_process(models: Mapping[str, Model], batches: Iterable[Batch]) -> Iterator[Finished]:
     return ((batch, *run_batch(models, batch)) for batch in batches)
 
-# %% ../../nbs/lib/audit/workers.ipynb #90f5764a
+# %% ../../nbs/lib/audit/workers.ipynb #09439b3c
 _RESTARTS = 3
 
 
@@ -88,7 +88,7 @@ class _Worker:
 def _cluster(address: str | None, workers: int) -> Iterator[Any]:
     """Ray, connected to `address`, or started on this machine and reachable only from it."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address is None:
+    if address is None or address.startswith(("127.0.0.1:", "localhost:")):
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this means loopback only
     try:
         import ray
