@@ -83,7 +83,8 @@ def test_unlearn_then_compare_and_hide_the_text(command, tmp_path):
     write_documents(tmp_path / "keep.jsonl", memlab.lab_corpus("tune")[:2])
     command("plant mine.jsonl --model tiny --length 48 --learning-rate 0.02 --out planted")
     status, printed = command(
-        "unlearn mine.jsonl --retain keep.jsonl --model planted --length 48 --learning-rate 0.01 --epochs 15 --out gone"
+        "unlearn mine.jsonl --retain keep.jsonl --model planted --length 48 --out gone "
+        "--until-loss 9 --learning-rate 0.01"
     )
     assert status == 0 and "Loss on the text to forget" in printed
     for model in ("planted", "gone"):

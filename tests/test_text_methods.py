@@ -139,7 +139,7 @@ def test_likelihood_finds_planted_text_and_asks_nothing_twice(planted, tiny_fold
 
 @pytest.mark.parametrize("method", ["npo", "gradient-difference"])
 def test_unlearning_shows_in_a_comparison_and_spares_what_is_retained(method, planted, tmp_path):
-    recipe = {"method": method, "length": 48, "epochs": 25, "learning_rate": 3e-3, "progress": False}
+    recipe = {"method": method, "length": 48, "epochs": 25, "until_loss": 6, "learning_rate": 3e-3, "progress": False}
     adapter = memlab.unlearn(planted, DOCUMENTS[:3], DOCUMENTS[3:], tmp_path / "adapter", **recipe)
     before, after = (audit(model, "prefix", DOCUMENTS[:3], CONTROLS) for model in (planted, adapter))
     targets, _, gap = memlab.compare(before, after).table.itertuples()

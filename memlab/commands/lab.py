@@ -60,7 +60,7 @@ def plant(
     trained = f"{len(exposed)} {planted.record['unit']}s"
     print(f"The model in {out} recites {exposed.recited.sum()} of the {trained} that it was trained on.")
 
-# %% ../../nbs/lib/commands/lab.ipynb #b7f3eadb
+# %% ../../nbs/lib/commands/lab.ipynb #8b33fe62
 _Folder = Annotated[Path, Option(help="The folder for the trained model.")]
 _Epochs = Annotated[int, Option(help="Passes over the text.")]
 _StepSize = Annotated[int, Option(help="Examples per training step.")]
@@ -74,9 +74,10 @@ def unlearn(
     out: _Folder,
     method: Annotated[str, Option(help="npo or gradient-difference.")] = "npo",
     length: Annotated[int | None, Option(help="Use only each document's first N tokens.")] = None,
-    epochs: _Epochs = 3,
+    until_loss: Annotated[float, Option(help="Stop when their mean loss per token has risen to this.")] = 2.0,
+    epochs: Annotated[int, Option(help="Stop after this many passes in any case.")] = 20,
     lora: Annotated[int, Option(help="The adapter's rank; 0 trains all weights.")] = 8,
-    learning_rate: Annotated[float | None, Option(help="By default 3e-4, or 1e-5 for all weights.")] = None,
+    learning_rate: Annotated[float | None, Option(help="By default 1e-3, or 2e-5 for all weights.")] = None,
     beta: Annotated[float, Option(help="How soon NPO lets go of a forgotten text.")] = 0.1,
     batch_size: _StepSize = 4,
     seed: shared.Seed = 0,
@@ -88,7 +89,9 @@ def unlearn(
 
     parts = (memlab.read_documents(path, text_column=text_column) for path in (forget, retain))
     recipe = {"method": method, "length": length, "epochs": epochs, "lora": lora, "learning_rate": learning_rate}
-    memlab.unlearn(model, *parts, out, **recipe, beta=beta, batch_size=batch_size, seed=seed, device=device)
+    memlab.unlearn(
+        model, *parts, out, **recipe, until_loss=until_loss, beta=beta, batch_size=batch_size, seed=seed, device=device
+    )
     for part, loss in read_record(out)["losses"].items():
         print(f"Loss on the text to {part}: {loss['before']:.2f} before, {loss['after']:.2f} after.")
 

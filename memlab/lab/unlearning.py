@@ -33,7 +33,7 @@ def forgetting_loss(
         totals = 2 / beta * torch.nn.functional.softplus(beta * (totals - totals.new_tensor(at_start)))
     return totals.sum() / sum(map(len, logprobs))
 
-# %% ../../nbs/lib/lab/unlearning.ipynb #85073a31
+# %% ../../nbs/lib/lab/unlearning.ipynb #f013f7ee
 @torch.no_grad()
 def _totals(trainer: Trainer, examples: Sequence[Example], size: int) -> list[float]:
     batches = (examples[first : first + size] for first in range(0, len(examples), size))
@@ -52,7 +52,8 @@ def unlearn(
     *,
     method: str = "npo",
     length: int | None = None,
-    epochs: int = 3,
+    until_loss: float = 2.0,
+    epochs: int = 20,
     lora: int = 8,
     learning_rate: float | None = None,
     beta: float = 0.1,
@@ -61,20 +62,23 @@ def unlearn(
     device: str | None = None,
     progress: bool = True,
 ) -> Path:
-    """Make a copy of `model` forget some documents and keep others: an adapter at `out`, or with `lora=0` a model."""
+    """Make a copy of `model` forget some documents and keep others: an adapter at `out`, or with `lora=0` a model.
+
+    It stops after the first of at most `epochs` in which their mean loss per token was `until_loss` or more.
+    """
     out = Path(out).expanduser()
     require_choice("unlearning method", method, ("npo", "gradient-difference"))
     require_at_least(1, epochs=epochs, batch_size=batch_size, length=1 if length is None else length)
     require_at_least(0, lora=lora)
     require_at_least(1e-6, beta=beta)
-    checkpoint, rate = open_checkpoint(model), learning_rate or (3e-4 if lora else 1e-5)
+    checkpoint, rate = open_checkpoint(model), learning_rate or (1e-3 if lora else 2e-5)
     syllabi = [
         document_syllabus(read_documents(part), Codec(checkpoint.tokenizer), length) for part in (forget, retain)
     ]
     if both := [name for name, text in syllabi[0].texts.items() if text in set(syllabi[1].texts.values())]:
         raise MemlabError(f"The document {both[0]!r} is among those to forget and those to retain.")
     settings = {"method": method, "length": length, "epochs": epochs, "lora": lora, "learning_rate": rate}
-    settings |= {"beta": beta, "batch_size": batch_size, "seed": seed}
+    settings |= {"until_loss": until_loss, "beta": beta, "batch_size": batch_size, "seed": seed}
     request = digest("unlearn", checkpoint.revision, settings, [syllabus.texts for syllabus in syllabi])
     if finished_record(out, request):
         return out
@@ -85,10 +89,14 @@ def unlearn(
     reminders = cycle(random.Random(seed).sample(kept, len(kept)))
     for epoch in tqdm(range(epochs), desc="Unlearning", unit=" epochs", disable=not progress):
         order = random.Random(derive_seed(seed, epoch)).sample(range(len(unwanted)), len(unwanted))
+        during = []
         for due in (order[first : first + batch_size] for first in range(0, len(order), batch_size)):
             logprobs, _ = trainer.logprobs([unwanted[at] for at in due] + list(islice(reminders, len(due))))
             forgetting = forgetting_loss(logprobs[: len(due)], [at_start[at] for at in due], method, beta)
             trainer.descend(forgetting - torch.cat(logprobs[len(due) :]).mean())
+            during += [tokens.sum().item() for tokens in logprobs[: len(due)]]
+        if _mean_loss(during, unwanted) >= until_loss:
+            break
     losses = {
         part: {
             "before": _mean_loss(before, examples),
