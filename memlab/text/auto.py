@@ -22,7 +22,7 @@ from .prefix import CONTINUE, ChatPrefixSuffix, PrefixSuffix
 from .rewording import Trail
 from .search import InstructionSearch
 
-# %% ../../nbs/lib/text/auto.ipynb #0d11ebd1
+# %% ../../nbs/lib/text/auto.ipynb #05249273
 @dataclass(frozen=True, kw_only=True)
 class Auto(InstructionSearch):
     """The thresholds were fixed on the lab's tuning documents; `tune_auto` fixes them for other data."""
@@ -33,8 +33,8 @@ class Auto(InstructionSearch):
     )
     init: str = "prefix"
     scouts: int = 8
-    promising: float = 0.6
-    enough: float = 1.5
+    promising: float = 0.4
+    enough: float = 1.03
 
     def __post_init__(self) -> None:
         super().__post_init__()
