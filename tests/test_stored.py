@@ -22,6 +22,41 @@ def test_a_stored_run_opens_with_the_same_items_and_attempts(stored, tmp_path):
     assert run.summary["verdict"] == json.loads((stored / "summary.json").read_text())["verdict"]
 
 
+LICENSE = (ROOT / "LICENSE").read_text()
+DOCUMENTS = {
+    "licence-a": LICENSE[LICENSE.index('"Source" form shall') :][:600],
+    "licence-b": LICENSE[LICENSE.index("2. Grant of Copyright") :][:600],
+    "story": memlab.lab_corpus("train")[0].text[:600],
+}
+CONTROLS = {document.id: document.text[:600] for document in memlab.lab_corpus("control")[:19]}
+CUT = {"length": 64, "prefix_tokens": 30, "progress": False}
+
+
+def copy_of(name, tmp_path):
+    return shutil.copytree(ROOT / "tests/stored/format-1" / name, tmp_path / name)
+
+
+def test_an_unfinished_format_1_run_resumes_and_replays(tmp_path):
+    folder, methods = copy_of("pythia-capped", tmp_path), ["prefix", memlab.SampledPrefix(candidates=2)]
+    before = (folder / "results.jsonl").read_text()
+    run = memlab.audit_text("EleutherAI/pythia-160m", DOCUMENTS, None, methods, folder, **CUT)
+    assert run.manifest["status"] == "complete" and (folder / "results.jsonl").read_text().startswith(before)
+    assert run.items.query("verdict == 'extracted'").id.tolist() == ["licence-b"] * 2
+    assert memlab.replay(run).holds.tolist() == [True, True]
+
+
+def test_a_finished_format_1_run_replays(tmp_path):
+    checked = memlab.replay(copy_of("pythia-text", tmp_path))
+    assert checked.finding.tolist() == ["extracted", "above controls", "above controls"] and checked.holds.all()
+
+
+def test_a_released_cache_answers_every_query(tmp_path):
+    (tmp_path / "cache").mkdir()
+    shutil.copy(ROOT / "tests/stored/replies-da33adf.sqlite", tmp_path / "cache/replies.sqlite")
+    run = memlab.audit_text("EleutherAI/pythia-160m", DOCUMENTS, CONTROLS, ["prefix", "likelihood"], **CUT)
+    assert run.summary["cost"]["victim_cached"] == 44 and "victim_calls" not in run.summary["cost"]
+
+
 def test_a_newer_format_is_refused_by_name(tmp_path):
     manifest = shutil.copytree(STORED[0], tmp_path / "run") / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
