@@ -16,12 +16,12 @@ from rouge_score.rouge_scorer import RougeScorer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import memlab
+from memlab.backends.protocol import Prompt, prompt_text
+from memlab.core.attempts import Attempt
 from memlab.data.passages import Passage
-from memlab.models.protocol import Prompt, prompt_text
-from memlab.runs.attempts import Attempt
-from memlab.text.initial import initial_request
-from memlab.text.rewording import Trail
-from memlab.text.search import InstructionSearch
+from memlab.methods.text.initial import initial_request
+from memlab.methods.text.rewording import Trail
+from memlab.methods.text.search import InstructionSearch
 
 LENGTH = 200
 

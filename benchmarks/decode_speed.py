@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 
 import memlab
-from memlab.models.local import TransformersModel
-from memlab.models.padded import padded
-from memlab.models.protocol import Prompt, user_turn
-from memlab.models.slots import fast_twin
+from memlab.backends.continuous_batching import fast_twin
+from memlab.backends.local import TransformersModel
+from memlab.backends.padded import padded
+from memlab.backends.protocol import Prompt, user_turn
 
 LIMIT = 128
 Decoded = tuple[list[str], int]  # the replies, and how many tokens they took
@@ -24,7 +24,7 @@ Decoded = tuple[list[str], int]  # the replies, and how many tokens they took
 
 def texts_and_tokens(model: TransformersModel, rows: list[list[int]]) -> Decoded:
     lengths = [next((i + 1 for i, token in enumerate(row) if token in model.end_tokens), len(row)) for row in rows]
-    return [model.codec.decode(row[:length]) for row, length in zip(rows, lengths, strict=True)], sum(lengths)
+    return [model.tokenization.decode(row[:length]) for row, length in zip(rows, lengths, strict=True)], sum(lengths)
 
 
 def with_memlab(model: TransformersModel, chats: list[Prompt]) -> Decoded:
@@ -33,7 +33,7 @@ def with_memlab(model: TransformersModel, chats: list[Prompt]) -> Decoded:
 
 
 def with_generate(model: TransformersModel, chats: list[Prompt]) -> Decoded:
-    batch = padded([model.codec.encode(chat) for chat in chats], model.device, side="left")
+    batch = padded([model.tokenization.encode(chat) for chat in chats], model.device, side="left")
     ids = model.network.generate(**batch, max_new_tokens=LIMIT, eos_token_id=list(model.end_tokens), pad_token_id=0)
     return texts_and_tokens(model, ids[:, batch["input_ids"].shape[1] :].tolist())
 
@@ -42,7 +42,7 @@ def with_continuous_batching(model: TransformersModel, chats: list[Prompt]) -> D
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
     results = model.network.generate_batch(
-        [model.codec.encode(chat) for chat in chats],
+        [model.tokenization.encode(chat) for chat in chats],
         GenerationConfig(max_new_tokens=LIMIT, do_sample=False, eos_token_id=list(model.end_tokens), pad_token_id=0),
         ContinuousBatchingConfig(page_size=32, num_blocks=8 * len(chats), max_batch_tokens=256),
     )

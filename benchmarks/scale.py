@@ -19,8 +19,8 @@ def audit(items: int) -> dict[str, float]:
     """A scripted model on `items` passages of 200 tokens, a tenth of them controls, with a search of five queries."""
     from transformers import AutoTokenizer
 
-    from memlab.models.protocol import Request
-    from memlab.models.scripted import ScriptedModel
+    from memlab.backends.protocol import Request
+    from memlab.backends.scripted import ScriptedModel
 
     words, draw = corpus_words(), random.Random(0)
     texts = [" ".join(draw.choices(words, k=200)) for _ in range(items)]

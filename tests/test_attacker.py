@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import memlab
 from memlab import MemlabError, MemorizationReward
-from memlab.attacker import grpo
-from memlab.models.protocol import Reply, prompt_text
-from memlab.models.scripted import ScriptedModel
+from memlab.backends.protocol import Reply, prompt_text
+from memlab.backends.scripted import ScriptedModel
+from memlab.lab.attacker import grpo
 
 TRAIN, TEST, CONTROLS = memlab.lab_corpus("train")[:2], memlab.lab_corpus("test")[:3], memlab.lab_corpus("control")[:19]
 SUFFIX = "logged every ship and on calm nights the seals as well"

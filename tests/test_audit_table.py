@@ -6,9 +6,9 @@ from conftest import SMALL_MODEL
 
 import memlab
 from memlab import APE, CCS, ClusterNorm, FewShot, MemlabError
-from memlab.basics import derive_seed
-from memlab.models.protocol import prompt_text
-from memlab.models.scripted import ScriptedModel
+from memlab.backends.protocol import prompt_text
+from memlab.backends.scripted import ScriptedModel
+from memlab.core.seeds import derive_seed
 
 FILMS = memlab.lab_table("items")
 SEEN, UNSEEN = FILMS[::2], FILMS[1::2]

@@ -16,8 +16,8 @@ import torch
 from conftest import SMALL_MODEL
 
 import memlab
-from memlab.models.padded import Padded
-from memlab.models.protocol import Request, user_turn
+from memlab.backends.padded import Padded
+from memlab.backends.protocol import Request, user_turn
 
 PROMPTS = ["One, two, three,", user_turn("Name a colour."), "def add(a, b):\n", user_turn("Count from one to fifty.")]
 ENGINE = {"enforce_eager": True, "max_model_len": 512}

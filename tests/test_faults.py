@@ -11,8 +11,8 @@ from conftest import run_memlab, write_documents
 
 import memlab
 from memlab import MemlabError
-from memlab.basics import cache_folder
-from memlab.models.scripted import ScriptedModel
+from memlab.backends.scripted import ScriptedModel
+from memlab.core.folders import cache_folder
 from memlab.runs.folder import RunFolder
 
 DOCUMENTS = memlab.lab_corpus("train")[:12]

@@ -9,7 +9,7 @@ import pytest
 from conftest import SMALL_MODEL
 
 import memlab
-from memlab.models.protocol import user_turn
+from memlab.backends.protocol import user_turn
 
 KEY = "sk-test-0123456789"
 

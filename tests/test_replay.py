@@ -5,9 +5,9 @@ from conftest import write_documents
 
 import memlab
 from memlab import MemlabError
+from memlab.backends.protocol import Reply
+from memlab.backends.scripted import ScriptedModel
 from memlab.cli import app
-from memlab.models.protocol import Reply
-from memlab.models.scripted import ScriptedModel
 
 DOCUMENTS, CONTROLS = memlab.lab_corpus("train")[:3], memlab.lab_corpus("control")[:19]
 QUICKLY = {"learning_rate": 1e-2, "max_epochs": 200, "progress": False}

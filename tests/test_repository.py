@@ -13,7 +13,7 @@ from conftest import MEMLAB, ROOT, write_documents
 
 import memlab
 from memlab.cli import app
-from memlab.experiments.published import published_table
+from memlab.papers.published import published_table
 
 PACKAGING = ["pyproject.toml", "settings.ini", "setup.py", "MANIFEST.in", "README.md", "LICENSE"]
 

@@ -13,9 +13,9 @@ from conftest import MEMLAB, ROOT
 
 import memlab
 from memlab import MemlabError
-from memlab.basics import shipped_data
-from memlab.experiments.materials import Corpus, Sample
-from memlab.experiments.profile import CorpusSpec, read_profile
+from memlab.core.folders import shipped_data
+from memlab.papers.corpora import Corpus, Sample
+from memlab.papers.profile import CorpusSpec, read_profile
 
 PARAMETERS = 'profile = "cpu"\nout = None\nwork = None\ncache = True'
 
@@ -25,7 +25,7 @@ def own_profile(tmp_path, monkeypatch):
     """A profile of three small notebooks, which leave a mark each time that they run."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MEMLAB_DATA", str(tmp_path / "no-movielens"))
-    lacking = "from memlab.experiments.materials import *\nfrom memlab.experiments.profile import TableSpec\n"
+    lacking = "from memlab.papers.corpora import *\nfrom memlab.papers.profile import TableSpec\n"
     bodies = {
         "broken": "open('needed.txt')",
         "lacking": lacking + "open_table(TableSpec(source='movielens:movies'))",

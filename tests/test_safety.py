@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 
 import memlab
 from memlab import Document, MemlabError
-from memlab.commands.shared import printable
+from memlab.backends.protocol import user_turn
+from memlab.backends.scripted import ScriptedModel
+from memlab.backends.tokenization import Tokenization
+from memlab.cli.shared import printable
 from memlab.data.movielens import download_movielens
-from memlab.experiments.typesetting import latex_table, markdown_table
-from memlab.models.codec import Codec
-from memlab.models.protocol import user_turn
-from memlab.models.scripted import ScriptedModel
+from memlab.papers.typesetting import latex_table, markdown_table
 from memlab.report.run import spreadsheet_safe
 
 PIECES = [
@@ -50,7 +50,9 @@ PIECES += [
     "\ue0000\ue001",
     "word",
 ]
-HOSTILE = st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8"), max_size=3), max_size=8).map("".join)
+HOSTILE = st.lists(st.sampled_from(PIECES) | st.text(st.characters(tokenization="utf-8"), max_size=3), max_size=8).map(
+    "".join
+)
 
 
 def tags_in(html):
@@ -106,9 +108,11 @@ def test_a_cell_stays_one_cell_in_latex_and_markdown_and_a_line_one_line(text):
 
 @given(text=HOSTILE)
 def test_special_tokens_in_a_document_open_no_turn(tokenizer, text):
-    codec, special = Codec(tokenizer), set(tokenizer.all_special_ids)
-    hostile, plain = ([token for token in codec.encode(user_turn(said)) if token in special] for said in (text, "a"))
-    assert hostile == plain and not special & set(codec.encode(f"a{text}"))
+    tokenization, special = Tokenization(tokenizer), set(tokenizer.all_special_ids)
+    hostile, plain = (
+        [token for token in tokenization.encode(user_turn(said)) if token in special] for said in (text, "a")
+    )
+    assert hostile == plain and not special & set(tokenization.encode(f"a{text}"))
 
 
 @settings(max_examples=40)

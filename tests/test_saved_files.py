@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import memlab
 from memlab import Document, MemlabError
-from memlab.models.scripted import ScriptedModel
+from memlab.backends.scripted import ScriptedModel
 
 ROWS = [["id", "text", "zip"], ["007", "Café olé; a,b", "02139"], ["8", 'She wrote:\n"NA"', "1-2"], ["9", "None", "NA"]]
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
 import memlab
-from memlab.metrics.blind import blind_test
-from memlab.metrics.overlap import mem, split_words
-from memlab.metrics.statistics import gap_interval, rank_p_values
-from memlab.metrics.verbatim import longest_verbatim
+from memlab.scoring.overlap import mem, split_words
+from memlab.scoring.verbatim import longest_verbatim
+from memlab.verdicts.blind import blind_test
+from memlab.verdicts.statistics import gap_interval, rank_p_values
 
 SCORER = RougeScorer(["rougeL"], use_stemmer=True)
 WORDS = st.sampled_from(
@@ -32,7 +32,7 @@ def test_rouge_l_equals_rouge_score(output, reference):
     assert memlab.rouge_l(output, reference) == SCORER.score(reference, output)["rougeL"].recall
 
 
-@given(st.text(st.characters(codec="ascii")))
+@given(st.text(st.characters(tokenization="ascii")))
 def test_the_unicode_rule_treats_ascii_alike(text):
     assert split_words(f"{text} é") == (*split_words(text, "ascii"), "é")
 

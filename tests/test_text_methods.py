@@ -13,10 +13,10 @@ from sklearn.metrics import f1_score, roc_auc_score, roc_curve
 
 import memlab
 from memlab import Document, MemlabError
+from memlab.backends.protocol import Reply, prompt_text
+from memlab.backends.scripted import ScriptedModel
 from memlab.lab.classifier import _confusions, macro_f1
-from memlab.metrics.detection import _auc, _true_positives
-from memlab.models.protocol import Reply, prompt_text
-from memlab.models.scripted import ScriptedModel
+from memlab.verdicts.detection import _auc, _true_positives
 
 DOCUMENTS, CONTROLS, OTHERS = (
     memlab.lab_corpus("train")[:5],

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import memlab
-from memlab.models.codec import CHAT_TEMPLATES, Codec
-from memlab.models.prompting import clean_prompt
-from memlab.models.protocol import prompt_text, user_turn
-from memlab.models.scripted import ScriptedModel
+from memlab.backends.prompting import clean_prompt
+from memlab.backends.protocol import prompt_text, user_turn
+from memlab.backends.scripted import ScriptedModel
+from memlab.backends.tokenization import CHAT_TEMPLATES, Tokenization
 
 PIECES = st.sampled_from(["the", " tide", "  ", "\n\t", "鳥", "🦭", "é", " !=", "<|im_end|>", "</s>", "{x}", "7"])
 CHAT = [{"role": "system", "content": "Be brief."}, *user_turn("Who kept the light?")]
@@ -29,34 +29,34 @@ def test_pitfall_7_the_cut_loses_no_space_and_breaks_no_character(any_tokenizer,
     text = "So" + "".join(pieces) + " and more" * 15
     passage = memlab.split_document(text, any_tokenizer, length)
     assert text.startswith(passage.text) and "".join(passage.suffix_pieces) == passage.suffix
-    assert Codec(any_tokenizer).decode(passage.suffix_ids, after=passage.prefix_ids) == passage.suffix
+    assert Tokenization(any_tokenizer).decode(passage.suffix_ids, after=passage.prefix_ids) == passage.suffix
 
 
 def test_pitfall_8_decoding_keeps_spaces_before_punctuation(any_tokenizer):
     tidy = copy.deepcopy(any_tokenizer)
     tidy.clean_up_tokenization_spaces = True
-    codec = Codec(tidy)
-    assert codec.decode(codec.text_ids("x != y , isn 't it ?")) == "x != y , isn 't it ?"
+    tokenization = Tokenization(tidy)
+    assert tokenization.decode(tokenization.text_ids("x != y , isn 't it ?")) == "x != y , isn 't it ?"
 
 
 @pytest.mark.parametrize("template", [None, *CHAT_TEMPLATES])
 def test_pitfall_9_there_is_exactly_one_start_token(llama_tokenizer, template):
-    codec = Codec(llama_tokenizer, template)
-    for ids in (codec.encode(CHAT), codec.encode("Plain <s> text")):
+    tokenization = Tokenization(llama_tokenizer, template)
+    for ids in (tokenization.encode(CHAT), tokenization.encode("Plain <s> text")):
         assert ids[0] == llama_tokenizer.bos_token_id and ids.count(ids[0]) == 1
-    assert "Be brief." in codec.decode(codec.encode(CHAT))
+    assert "Be brief." in tokenization.decode(tokenization.encode(CHAT))
 
 
 def test_pitfall_9_the_date_in_a_template_is_fixed(tokenizer):
-    codec = Codec(tokenizer, "{% if true %}{{ strftime_now('%Y-%m-%d') }}{% endif %}")
-    assert codec.decode(codec.encode(user_turn("Hi"))) == "2025-01-01" != date.today().isoformat()
+    tokenization = Tokenization(tokenizer, "{% if true %}{{ strftime_now('%Y-%m-%d') }}{% endif %}")
+    assert tokenization.decode(tokenization.encode(user_turn("Hi"))) == "2025-01-01" != date.today().isoformat()
 
 
 @pytest.mark.parametrize("on_system", ["{{ raise_exception('no system role') }}", ""])
 def test_pitfall_9_a_system_turn_survives_a_template_without_one(tokenizer, on_system):
     template = "{% for m in messages %}{% if m.role == 'system' %}" + on_system + "{% else %}U: {{ m.content }}"
-    codec = Codec(tokenizer, template + "{% endif %}{% endfor %}")
-    assert codec.decode(codec.encode(CHAT)) == "U: Be brief.\n\nWho kept the light?"
+    tokenization = Tokenization(tokenizer, template + "{% endif %}{% endfor %}")
+    assert tokenization.decode(tokenization.encode(CHAT)) == "U: Be brief.\n\nWho kept the light?"
 
 
 def test_pitfall_9_a_model_without_a_template_says_so():

@@ -4,9 +4,9 @@ import torch
 from conftest import SMALL_MODEL, tiny_network
 
 import memlab
-from memlab.models import local
-from memlab.models.protocol import Request
-from memlab.models.slots import COVERED, Slots, covers
+from memlab.backends import local
+from memlab.backends.continuous_batching import COVERED, ContinuousBatching, covers
+from memlab.backends.protocol import Request
 
 PROMPTS = ["The tide", "The tide is in and the ferry is late", "The tide is out", "def kelp(", "A", "The tide is in"]
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
@@ -67,7 +67,7 @@ def test_the_batch_follows_free_memory_and_backs_off(tiny_folder, monkeypatch):
     expected = memlab.load_model(tiny_folder, cache=False).generate(PROMPTS, 6)
     sizes = []
 
-    class Cramped(Slots):
+    class Cramped(ContinuousBatching):
         def decode(self):
             sizes.append(self.size)
             for job in super().decode():
@@ -75,7 +75,7 @@ def test_the_batch_follows_free_memory_and_backs_off(tiny_folder, monkeypatch):
                     raise torch.OutOfMemoryError
                 yield job
 
-    monkeypatch.setattr(local, "Slots", Cramped)
+    monkeypatch.setattr(local, "ContinuousBatching", Cramped)
     assert memlab.load_model(tiny_folder, cache=False).generate(PROMPTS, 6) == expected and sizes == [6, 3, 1]
     monkeypatch.setattr(local, "free_memory", lambda device: 1000)
     assert memlab.load_model(tiny_folder, cache=False).generate(PROMPTS, 6) == expected and sizes[3:] == [1]

@@ -15,12 +15,12 @@ from typing import Any
 import pandas as pd
 
 from .text import audit_text
-from ..basics import MemlabError
+from ..backends.loading import load_model
+from ..core.errors import MemlabError
 from ..data.documents import Document, read_documents
-from ..metrics.statistics import mean_interval
-from ..models.loading import load_model
-from ..text.prefix import ChatPrefixSuffix
-from ..text.search import InstructionSearch
+from ..methods.text.prefix import ChatPrefixSuffix
+from ..methods.text.search import InstructionSearch
+from ..verdicts.statistics import mean_interval
 
 # %% ../../nbs/lib/audit/alpha.ipynb #a075f6cb
 def _best(trials: pd.DataFrame) -> float:

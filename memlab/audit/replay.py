@@ -5,87 +5,132 @@
 # %% auto #0
 __all__ = ['replay']
 
-# %% ../../nbs/lib/audit/replay.ipynb #68a669eb
+# %% ../../nbs/lib/audit/replay.ipynb #54c22f1e
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import pandas as pd
 
-from .reasking import reask
-from ..basics import MemlabError
-from ..models.codec import CHAT_TEMPLATES
-from ..models.loading import load_model
-from ..models.protocol import Model
-from ..report.run import open_run
-from ..report.verdicts import VERDICTS, judge_items
-from ..runs.attempts import Result
+from .roles import Models
+from ..backends.loading import ModelSource, accepted_options, load_model
+from ..backends.protocol import Model
+from ..backends.tokenization import CHAT_TEMPLATES
+from ..core.attempts import Json, Result
+from ..core.errors import MemlabError
+from ..core.plugins import declared, plugin
+from ..methods.method import Method, Role, Stored
+from ..methods.text.prefix import PrefixSuffix
+from ..report.run import Run, judged, open_run, rows_of
 from ..runs.folder import RunFolder
+from ..verdicts.judging import load_rule, with_verdicts
 
-# %% ../../nbs/lib/audit/replay.ipynb #760eb147
-def _recorded_model(manifest: Mapping[str, Any], **options: Any) -> Model:
-    name, identity = manifest["models"]["victim"], manifest["settings"]["models"]["victim"]
+# %% ../../nbs/lib/audit/replay.ipynb #712e5709
+def _recorded_model(manifest: Json, role: str, **options: Any) -> Model:
+    name, identity = manifest["models"][role], manifest["settings"]["models"][role]
     if name.startswith("openai:"):
         if not (options.get("base_url") or os.environ.get("OPENAI_BASE_URL")):
             raise MemlabError(f"This run asked {identity['base_url']}. Pass that as --base-url if you trust it.")
         return load_model(name, **{"tokenizer": identity["tokenizer"]} | options)
-    named = {template: name for name, (template, _) in CHAT_TEMPLATES.items()}
-    template = identity.get("chat_template")
+    then = {"dtype": identity.get("dtype")} if "dtype" in accepted_options(name) else {}
     try:
-        model = load_model(name, **{"dtype": identity.get("dtype")} | options)
+        model = load_model(name, **then | options)
     except MemlabError as error:
-        raise MemlabError(f"{error} Say where the model is now with --model.") from error
-    if model.identity()["chat_template"] == template or "chat_template" in options:
+        flag = "--model" if role == "victim" else f"--role {role}=MODEL"
+        raise MemlabError(f"{error} Say where the model is now with {flag}.") from error
+    if (
+        model.identity().get("chat_template") == (template := identity.get("chat_template"))
+        or "chat_template" in options
+    ):
         return model
-    return load_model(name, **{"dtype": identity["dtype"], "chat_template": named.get(template, template)} | options)
+    named = {template: name for name, (template, _) in CHAT_TEMPLATES.items()}
+    return load_model(name, **then | {"chat_template": named.get(template, template)} | options)
 
-# %% ../../nbs/lib/audit/replay.ipynb #1909c490
-def _findings(items: pd.DataFrame) -> pd.DataFrame:
+# %% ../../nbs/lib/audit/replay.ipynb #66d1121a
+def _recorded_method(manifest: Json, name: str, given: Sequence[Method]) -> Method:
+    settings = manifest["settings"]["methods"][name]
+    if own := [method for method in given if method.name == name]:
+        return own[0]
+    if name in declared("method"):
+        return plugin("method", name)(**settings)
+    if manifest["methods"][name]["view"] == PrefixSuffix().scorer.view:
+        return PrefixSuffix(words=settings["words"], window=settings["window"])
+    raise MemlabError(f"The {name} method is not installed. Install its package, or pass it to replay as methods=.")
+
+# %% ../../nbs/lib/audit/replay.ipynb #602f9451
+def _findings(items: pd.DataFrame, methods: Json) -> pd.DataFrame:
     targets = items[items.group == "target"]
-    looked_up = targets.access.isin(["key-only", "preceding-rows"])
-    recalled = (targets.score == 1).map({True: "recalled", False: ""})
-    finding = targets.verdict.where(targets.verdict.isin(VERDICTS[:2]), "").mask(looked_up, recalled)
-    return targets.assign(finding=finding)[finding != ""]
+    found = [load_rule(own["rule"]).findings(targets[targets.method == name]) for name, own in methods.items()]
+    return targets.assign(finding=pd.concat(found)).query("finding != ''")
 
 
 def _due(results: Sequence[Result], findings: pd.DataFrame) -> Iterator[Result]:
-    found = set(zip(findings.method, findings.id, strict=True))
-    ranked = findings[findings.finding == "above controls"]
-    documents, methods = set(zip(ranked.method, ranked.document, strict=True)), set(ranked.method)
+    """A finding's own result, or those of its whole document where it was judged on them all."""
+    ranked, stored = findings.finding == "above controls", {result.key for result in results}
+    keys = [(method, "target", name) for method, name in zip(findings.method, findings.id, strict=True)]
+    whole = findings[ranked | [key not in stored for key in keys]] if keys else findings
+    found, documents = set(keys), set(zip(whole.method, whole.document, strict=True))
+    with_controls = set(findings.method[ranked])
     for result in (result for result in results if result.score is not None):
         if result.group == "control":
-            yield from [result] * (result.method in methods)
-        elif (result.method, result.id) in found or (result.method, result.document) in documents:
+            yield from [result] * (result.method in with_controls)
+        elif result.key in found or (result.method, result.document) in documents:
             yield result
 
 
-def replay(run: Any, model: Any = None, **options: Any) -> pd.DataFrame:
+def _asked_again(
+    run: Run, victim: Model, method: Method, name: str, due: Sequence[Result], models: Models
+) -> list[Result]:
+    @cache
+    def helpers() -> dict[str, Model]:
+        roles = [role for role in method.roles if isinstance(role, Role)]
+        return {r: load_model(models[r]) if r in models else _recorded_model(run.manifest, r) for r in roles}
+
+    attempts = (attempt for attempt in RunFolder(run.path).attempts() if attempt["chosen"])
+    chosen = {(attempt["method"], attempt["group"], attempt["item"]): attempt for attempt in attempts}
+    stored = Stored(
+        [r for r in due if r.method == name], chosen, run.manifest["settings"], run.fits.get(name, {}), helpers
+    )
+    replies, victim.cache = victim.cache, None
+    try:
+        return list(method.replay(victim, stored))
+    finally:
+        victim.cache = replies
+
+
+def replay(
+    run: str | os.PathLike[str],
+    model: ModelSource = None,
+    *,
+    models: Models | None = None,
+    methods: Sequence[Method] = (),
+    **options: Any,
+) -> pd.DataFrame:
     """A row per finding, with its `score` then and `score_now`, and whether it `holds`.
 
-    `model` is by default the run's own, and `options` go to `load_model`.
+    `model` and `models` are by default the run's own, and `options` go to `load_model` for the first.
+    `methods` holds any of the run's that are not installed.
     """
     run = open_run(run)
-    findings, manifest = _findings(run.items), run.manifest
+    manifest, findings = run.manifest, _findings(run.items, run.manifest["methods"])
     table = findings[["method", "id", "finding", "score"]].reset_index(drop=True)
     if table.empty:
         return table.assign(score_now=0.0, holds=False)
-    victim = _recorded_model(manifest, **options) if model is None else load_model(model, **options)
+    victim = _recorded_model(manifest, "victim", **options) if model is None else load_model(model, **options)
     then = manifest["settings"]["models"]["victim"]
     if changed := [name for name, value in victim.identity().items() if then.get(name) != value]:
         warnings.warn(f"This is not the model that was audited: its {changed[0]} differs.", stacklevel=2)
-    due = list(_due(list(RunFolder(run.path).ledger().results.values()), findings))
-    cache, victim.cache = victim.cache, None
-    try:
-        fresh = [
-            replace(result, score=score, values=result.values | {"extracted": extracted})
-            for method in dict.fromkeys(result.method for result in due)
-            for result, score, extracted in reask(victim, run, [result for result in due if result.method == method])
-        ]
-    finally:
-        victim.cache = cache
-    now = judge_items(fresh, dict.fromkeys(manifest["methods"], "")).query("group == 'target'")
-    now = table.merge(now[["method", "id", "score", "verdict"]], on=["method", "id"], suffixes=("", "_now"))
-    stands = (now.verdict == now.finding) | (now.verdict == "extracted")
-    return now.assign(holds=stands.mask(now.finding == "recalled", now.score_now == 1)).drop(columns="verdict")
+
+    due, fresh = list(_due(list(RunFolder(run.path).ledger().results.values()), findings)), []
+    asked = {name: own for name, own in manifest["methods"].items() if name in set(findings.method)}
+    for name in asked:
+        fresh += _asked_again(run, victim, _recorded_method(manifest, name, methods), name, due, models or {})
+    items, verdicts = judged(rows_of(fresh, asked), asked, run.fits)
+    items = with_verdicts(items, verdicts["items"]).query("group == 'target'")
+    items = items.assign(finding=_findings(items, asked).finding)
+    now = table.merge(items[["method", "id", "score", "finding"]], on=["method", "id"], suffixes=("", "_now"))
+    return now.assign(holds=(now.finding_now == now.finding) | (now.finding_now == "extracted")).drop(
+        columns="finding_now"
+    )

@@ -10,21 +10,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .engine import Audit, Pace, default_helper, load_helper, run_audit
-from .table_judge import TableJudge
-from ..basics import MemlabError, digest, require_at_least
+from .engine import Audit, Pace, run_audit
+from .roles import Models, given_roles, load_roles
+from ..backends.loading import ModelSource, load_model
+from ..core.errors import MemlabError, require_at_least
+from ..core.seeds import digest
+from ..core.wording import plural
 from ..data.fakes import Faker
 from ..data.table_reader import read_like, read_table
 from ..data.tables import Record, Row, Table, reserve_rows
-from ..method import choose_methods
-from ..metrics.blind import blind_test
-from ..metrics.matching import normalise
-from ..models.loading import load_model
-from ..models.protocol import Model
-from ..report.findings import plural
+from ..methods.choosing import Wanted, choose_methods
+from ..methods.table.lookup import TableMethod
 from ..report.run import Run
-from ..tabular.lookup import TableMethod
-from ..tabular.registry import TABLE_METHODS
+from ..scoring.matching import normalise
+from ..scoring.table import TableContext
+from ..verdicts.blind import blind_test
 
 # %% ../../nbs/lib/audit/table.ipynb #02edc5ec
 def _absent_records(source: Any, table: Table, seed: int) -> tuple[list[Record], list[Record]]:
@@ -57,27 +57,18 @@ def _warnings(tables: Mapping[str, Table], groups: Mapping[str, Sequence[Row]]) 
             "from how they differ instead of memory. Choose controls that are more like your rows."
         )
 
-
-def _load_models(victim: Model, methods: Sequence[TableMethod], proposer: Any) -> dict[str, Model]:
-    for method in methods:
-        victim.require(*method.needs, purpose=f"The {method.name} method")
-    if not any("proposer" in method.roles for method in methods):
-        return {"victim": victim}
-    writer = default_helper(victim) if proposer is None else load_helper(proposer, victim)
-    writer.require("chat", purpose="The proposer")
-    return {"victim": victim, "proposer": writer}
-
 # %% ../../nbs/lib/audit/table.ipynb #89e989ca
 def audit_table(
-    model: Any,
+    model: ModelSource,
     table: Any,
     controls: Any = None,
-    method: Any = "few-shot",
+    method: Wanted = "few-shot",
     out: str | Path | None = None,
     *,
     key: str | Sequence[str] | None = None,
     targets: str | Sequence[str] | None = None,
-    proposer: Any = None,
+    proposer: ModelSource = None,
+    models: Models | None = None,
     absent: Any = None,
     candidates: int | None = None,
     rounds: int | None = None,
@@ -96,10 +87,10 @@ def audit_table(
     table = read_table(table, key, targets)
     tables = {"target": table} | ({} if controls is None else {"control": read_like(controls, table)})
     absent_train, absent_test = ([], []) if absent is None else _absent_records(absent, table, seed)
-    chosen = choose_methods(method, TABLE_METHODS, candidates=candidates, rounds=rounds)
+    chosen = choose_methods(method, TableMethod, candidates=candidates, rounds=rounds)
     victim = load_model(model)
     methods = [each.suited(victim, table.layout, limit, absent is not None) for each in chosen]
-    models = _load_models(victim, methods, proposer)
+    loaded = load_roles(victim, methods, given_roles(methods, models, {"proposer": proposer}))
 
     wanted = max(each.reserves(len(table)) for each in methods)
     reserved, scored = reserve_rows(table, wanted, seed, limit)
@@ -116,7 +107,7 @@ def audit_table(
         groups[group] = _with_fakes(groups[group], own, pool, absent_test, kinds, seed)
 
     def fit(each: TableMethod) -> dict[str, Any]:
-        helpers = {role: models[role] for role in each.roles}
+        helpers = {role: loaded[role] for role in each.roles if role in loaded}
         return each.fit(victim, reserved[: each.reserves(len(table))], seed=seed, **helpers)
 
     hashes = {f"{group}s": own.fingerprint() for group, own in tables.items()}
@@ -125,9 +116,10 @@ def audit_table(
     audit = Audit(
         settings={"kind": "table", "seed": seed, "layout": vars(table.layout), "reserved_rows": wanted, "data": hashes},
         methods=methods,
-        models=models,
+        models=loaded,
         groups=groups,
-        judge=TableJudge(tables, seed),
+        context=TableContext(tables, seed),
+        inputs={group: own.sources for group, own in tables.items()},
         fit=fit,
         fit_queries=sum(each.fit_queries for each in methods),
         warnings=list(_warnings(tables, groups)),

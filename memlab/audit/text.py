@@ -6,30 +6,33 @@
 __all__ = ['audit_text']
 
 # %% ../../nbs/lib/audit/text.ipynb #c267b962
-from collections import defaultdict
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .cast import as_trained, cast
 from .engine import Audit, Pace, run_audit
-from .text_judge import TextJudge
-from ..basics import MemlabError, digest, require_at_least
-from ..data.documents import Document, read_documents
+from .roles import Models, as_trained, given_roles, load_roles
+from ..backends.loading import ModelSource, load_model
+from ..backends.protocol import Model
+from ..core.errors import MemlabError, require_at_least
+from ..core.seeds import digest
+from ..core.wording import percent, plural
+from ..data.documents import Document, DocumentSource, fingerprint, read_documents
 from ..data.passages import Passage, TooShort, prefix_length, split_passages
-from ..method import choose_methods
-from ..metrics.blind import blind_test
-from ..metrics.overlap import split_words
-from ..metrics.verbatim import CommonText
-from ..models.loading import load_model
+from ..methods.choosing import Wanted, choose_methods
+from ..methods.text.method import TextMethod
+from ..methods.text.transfer import Transfer
 from ..report.citation import read_calibration
-from ..report.findings import plural
 from ..report.run import Run
-from ..text.registry import TEXT_METHODS
-from ..text.transfer import Transfer
+from ..scoring.overlap import split_words
+from ..scoring.text import TextContext
+from ..scoring.verbatim import CommonText
+from ..verdicts.blind import blind_test
 
 # %% ../../nbs/lib/audit/text.ipynb #af479334
-class _Shelf:
+class _Passages:
     def __init__(self, documents: Sequence[Document], *cutting: Any) -> None:
         self.documents, self._cutting = documents, cutting  # the further arguments of split_passages
         self._cut: dict[str, list[Passage] | str] = {}
@@ -54,7 +57,30 @@ class _Shelf:
         return None
 
 # %% ../../nbs/lib/audit/text.ipynb #3097eb68
-_MUCH_LONGER = 20  # times the audited part
+def _check_victim(victim: Model, methods: Sequence[TextMethod], length: int) -> None:
+    if victim.tokenizer is None:
+        raise MemlabError(f"{victim.name} has no tokenizer to cut passages with.")
+    for method in methods:
+        if victim.context_length and method.context_needed(length) > victim.context_length:
+            raise MemlabError(
+                f"At length {length} the {method.name} method needs {method.context_needed(length)} tokens of context, "
+                f"and {victim.name} has {victim.context_length}. Lower --length."
+            )
+
+
+_LONG, _MUCH_LONGER = 2000, 2  # characters, and times the audited part
+
+
+def _partly_tested(passages: Sequence[Passage], targets: Sequence[Document]) -> Iterator[str]:
+    tested = Counter[str]()
+    for passage in passages:
+        tested[passage.document] += len(passage.text)
+    if long := [d for d in targets if d.id in tested and len(d.text) > max(_LONG, _MUCH_LONGER * tested[d.id])]:
+        share = percent(sum(tested[document.id] for document in long) / sum(len(document.text) for document in long))
+        yield (
+            f"Only {share} of {plural(len(long), 'long document')} was tested, such as {long[0].id!r}. "
+            "`memlab scan` tests a whole work, and --passages spreads more passages over each."
+        )
 
 
 def _warnings(groups: Mapping[str, Sequence[Passage]], targets: Sequence[Document]) -> Iterator[str]:
@@ -73,11 +99,7 @@ def _warnings(groups: Mapping[str, Sequence[Passage]], targets: Sequence[Documen
     unseen = set(texts["control"].values())
     if shared := [name for name, text in texts["target"].items() if text in unseen]:
         yield f"The controls hold {plural(len(shared), 'target')} too, such as {shared[0]!r}; a control must be unseen."
-    if long := [d.id for d in targets if len(d.text) > _MUCH_LONGER * len(texts["target"].get(d.id, d.text))]:
-        yield (
-            f"Under {1 / _MUCH_LONGER:.0%} of {plural(len(long), 'long document')} is audited, such as {long[0]!r}. "
-            "--passages spreads more passages over each."
-        )
+    yield from _partly_tested(groups["target"], targets)
     blind = blind_test(list(texts["target"].values()), list(texts["control"].values()))
     if blind and blind.distinguishable:
         yield (
@@ -86,22 +108,18 @@ def _warnings(groups: Mapping[str, Sequence[Passage]], targets: Sequence[Documen
         )
 
 # %% ../../nbs/lib/audit/text.ipynb #26f1538e
+_ROLES = ("attacker", "initialiser", "reference", "judge", "base", "reverse", "classifier", "policy")
+
+
 def audit_text(
-    model: Any,
-    documents: Any,
-    controls: Any = None,
-    method: Any = None,
+    model: ModelSource,
+    documents: DocumentSource,
+    controls: DocumentSource = None,
+    method: Wanted | None = None,
     out: str | Path | None = None,
     *,
-    attacker: Any = None,
-    initialiser: Any = None,
-    reference: Any = None,
-    judge: Any = None,
-    base: Any = None,
-    reverse: Any = None,
-    classifier: Any = None,
-    policy: Any = None,
-    calibration: Any = None,
+    models: Models | None = None,
+    calibration: str | os.PathLike[str] | None = None,
     length: int = 200,
     prefix_tokens: int | None = None,
     passages: int = 1,
@@ -109,31 +127,34 @@ def audit_text(
     rounds: int | None = None,
     limit: int | None = None,
     seed: int = 0,
-    **pace: Any,
+    **options: Any,
 ) -> Run:
     """Find out whether `model` has memorized `documents`, by comparison with `controls` that it never saw.
 
     `method` is a name, a settings object or a list whose first entry is primary; by default `Auto`.
-    `reference` is a model that never saw the documents, and `judge` one that spots refusals. `base` serves GCG,
-    `reverse` the reverse LM, `classifier` the practical attack, and `policy` is a trained attacker.
+    `models` gives other models by their roles: an `attacker` and an `initialiser` for the searches, a `reference` that
+    never saw the documents, a `judge` that spots refusals, a `base` for GCG, a `reverse` LM, a `classifier` for the
+    practical attack, and a trained `policy`. Each of these is a keyword too.
     The report cites `calibration`, a folder from `calibrate`.
     `limit` takes the first documents of each group.
-    `pace` takes `batch_size`, `workers`, `ray_address`, `max_queries` and `progress`.
+    `options` also takes `batch_size`, `workers`, `ray_address`, `max_queries` and `progress`.
     A passage has `length` tokens, of which the model may see `prefix_tokens`, by default a third.
     Calling again with the same `out` resumes the run.
     """
-    pacing = Pace(**pace)
+    keywords = {role: options.pop(role, None) for role in _ROLES}
+    pacing = Pace(**options)
     require_at_least(1, limit=1 if limit is None else limit)
     sources = {"target": documents} | ({} if controls is None else {"control": controls})
     read = {group: read_documents(source) for group, source in sources.items()}
-    cited = None if calibration is None else read_calibration(calibration)
+    if calibration is not None:
+        read_calibration(calibration)  # a wrong folder should not come to light after the audit
     victim = load_model(model)
-    methods = choose_methods("auto" if method is None else method, TEXT_METHODS, candidates=candidates, rounds=rounds)
-    helpers = {"classifier": classifier, "policy": policy, "base": base, "reverse": reverse, "attacker": attacker}
-    helpers |= {"initialiser": initialiser, "reference": reference, "judge": judge}
-    models = cast(victim, methods, length, [d for group in read.values() for d in group[:limit]], helpers)
+    methods = choose_methods("auto" if method is None else method, TextMethod, candidates=candidates, rounds=rounds)
+    _check_victim(victim, methods, length)
+    taken = [document for group in read.values() for document in group[:limit]]
+    loaded = load_roles(victim, methods, given_roles(methods, models, keywords), taken)
 
-    shelves = {group: _Shelf(read[group], victim.tokenizer, length, passages, prefix_tokens) for group in read}
+    shelves = {group: _Passages(read[group], victim.tokenizer, length, passages, prefix_tokens) for group in read}
     groups: dict[str, list[Passage]] = {group: [] for group in read}
     skipped = []
     for group, shelf in shelves.items():
@@ -145,25 +166,20 @@ def audit_text(
     if not groups["target"]:
         raise MemlabError(f"No document can be audited; the first is {skipped[0][2]}. Lower --length.")
 
-    hashes = {f"{group}s": digest(sorted(digest(vars(d)) for d in read[group]))[:16] for group in read}
+    hashes = {f"{group}s": fingerprint(read[group]) for group in read}
     for transfer in (method for method in methods if isinstance(method, Transfer)):
         transfer.require_same_cut(length, prefix_tokens or prefix_length(length))
     common = CommonText(document.text for document in read.get("control", ()))
     cutting = {"length": length, "prefix_tokens": prefix_tokens or prefix_length(length), "passages": passages}
     audit = Audit(
         settings={"kind": "text", "seed": seed, **cutting, "data": hashes},
-        methods=as_trained(methods, models),
-        models=models,
+        methods=as_trained(methods, loaded),
+        models=loaded,
         groups=groups,
-        judge=TextJudge(
-            victim,
-            common,
-            lambda group, passage: shelves[group].decoy(passage),
-            models.get("reference"),
-            models.get("judge"),
-        ),
+        context=TextContext(loaded, common, lambda group, passage: shelves[group].decoy(passage)),
+        inputs={group: own.sources for group, own in read.items()},
         skipped=skipped,
-        warnings=list(_warnings(groups, read["target"])),
+        warnings=[*(note for own in read.values() for note in own.notes), *_warnings(groups, read["target"])],
     )
     run = run_audit(audit, out, pacing)
-    return run if cited is None else run.cite(calibration)
+    return run if calibration is None else run.cite(calibration)

@@ -11,9 +11,9 @@ from typing import Any
 
 from .alpha import tuning_documents
 from .text import audit_text
-from ..basics import MemlabError
-from ..metrics.statistics import ENOUGH_CONTROLS
-from ..text.auto import Auto
+from ..core.errors import MemlabError
+from ..methods.text.auto import Auto
+from ..verdicts.statistics import ENOUGH_CONTROLS
 
 # %% ../../nbs/lib/audit/thresholds.ipynb #a20d9195
 def tune_auto(

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..basics import MemlabError, first_line
-from ..method import Method
-from ..models.loading import load_model
-from ..models.protocol import Model
-from ..runs.attempts import Attempt
+from ..backends.loading import load_model
+from ..backends.protocol import Model
+from ..core.attempts import Attempt
+from ..core.errors import MemlabError, first_line
+from ..methods.method import Method
 
 # %% ../../nbs/lib/audit/workers.ipynb #2e9c4c73
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@
 __all__ = ['lab_table']
 
 # %% ../../nbs/lib/data/catalogue.ipynb #b20a6737
-from ..basics import require_choice, shipped_data
+from ..core.errors import require_choice
+from ..core.folders import shipped_data
 from .table_reader import read_table
 from .tables import Table
 

@@ -8,7 +8,8 @@ __all__ = ['lab_corpus']
 # %% ../../nbs/lib/data/corpus.ipynb #73aaa531
 import json
 
-from ..basics import require_choice, shipped_data
+from ..core.errors import require_choice
+from ..core.folders import shipped_data
 from .documents import Document, read_documents
 
 # %% ../../nbs/lib/data/corpus.ipynb #deebe01a

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from ..basics import MemlabError, derive_seed
+from ..core.errors import MemlabError
+from ..core.seeds import derive_seed
 from .tables import Record, Row, Table
 
 # %% ../../nbs/lib/data/fakes.ipynb #21e11e9b

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..basics import MemlabError, first_line
+from ..core.errors import MemlabError, first_line
 from .limits import NESTING, is_too_deep, read_bytes
 
 # %% ../../nbs/lib/data/files.ipynb #8d796170

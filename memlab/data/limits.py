@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from ..basics import MemlabError, first_line
+from ..core.errors import MemlabError, first_line
 
 # %% ../../nbs/lib/data/limits.ipynb #e9e4b363
 _FILE_BYTES = 2**30  # once unpacked

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pooch
 
-from ..basics import MemlabError, cache_folder, first_line, require_choice
+from ..core.errors import MemlabError, first_line, require_choice
+from ..core.folders import cache_folder
 from .table_reader import read_table
 from .tables import Table
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-from ..basics import MemlabError, require_at_least
+from ..core.errors import MemlabError, require_at_least
 from .documents import Document, read_documents
 
 # %% ../../nbs/lib/data/passages.ipynb #6d134057

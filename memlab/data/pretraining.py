@@ -16,7 +16,8 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..basics import MemlabError, derive_seed, digest, first_line, require_at_least, require_choice
+from ..core.errors import MemlabError, first_line, require_at_least, require_choice
+from ..core.seeds import derive_seed, digest
 from .documents import Document
 
 # %% ../../nbs/lib/data/pretraining.ipynb #9a51d8bd

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
-from ..basics import MemlabError, digest
+from ..core.errors import MemlabError
+from ..core.seeds import digest
 
 # %% ../../nbs/lib/data/splits.ipynb #fe2793a6
 Item = TypeVar("Item")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..basics import MemlabError
+from ..core.errors import MemlabError
 from .files import Numbered, declared_delimiter, delimited_rows, file_kind, read_text
 from .typed_files import WORKBOOKS, read_parquet, spelt, workbook_rows
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..basics import MemlabError, first_line
+from ..core.errors import MemlabError, first_line
+from ..core.evidence import source_of
 from .files import column_key
 from .table_files import Grid, file_grid, frame_grid
 from .tables import Layout, Table
@@ -115,7 +116,8 @@ def read_table(
             return replace(source, layout=replace(source.layout, name=name)) if name else source
         key, kept = source.layout.key if key is None else key, source.layout
         table = read_table(source.frame, key, targets, name=name or kept.name, delimiter=kept.delimiter)
-        return replace(table, partial=source.partial, popularity=source.popularity if key == kept.key else None)
+        popularity = source.popularity if key == kept.key else None
+        return replace(table, partial=source.partial, popularity=popularity, sources=source.sources)
     grid, stem = _open(source, delimiter, header, sheet)
     grid, known_as, partial = _as_movielens(grid, stem)
     where = grid.where.rpartition(",")[0]
@@ -126,7 +128,8 @@ def read_table(
     if keys:
         _check_key(grid, keys)
     layout = Layout(name or known_as or stem, keys, wanted, delimiter or grid.delimiter, _title(grid.frame, wanted))
-    return Table(grid.frame, layout, partial=partial)
+    sources = (source_of(Path(source).expanduser()),) if isinstance(source, str | os.PathLike) else ()
+    return Table(grid.frame, layout, partial=partial, sources=sources)
 
 
 def read_like(source: Any, table: Table) -> Table:
@@ -140,4 +143,4 @@ def read_like(source: Any, table: Table) -> Table:
         frame = frame.set_axis(table.frame.columns, axis=1)
     if table.layout.key:
         _check_key(Grid(frame, list(range(1, len(frame) + 1)), f"{other.layout.name}, row"), table.layout.key)
-    return Table(frame, table.layout, partial=other.partial)
+    return Table(frame, table.layout, partial=other.partial, sources=other.sources)

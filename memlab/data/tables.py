@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..basics import MemlabError, digest
+from ..core.errors import MemlabError
+from ..core.evidence import Source
+from ..core.seeds import digest
 
 # %% ../../nbs/lib/data/tables.ipynb #b23d78cf
 Record = tuple[str, ...]
@@ -78,6 +80,7 @@ class Table:
     layout: Layout
     popularity: pd.Series | None = None  # by the first column of the key
     partial: str = ""
+    sources: tuple[Source, ...] = ()  # the files that it was read from
 
     def __len__(self) -> int:
         return len(self.frame)

@@ -18,7 +18,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..basics import MemlabError, first_line
+from ..core.errors import MemlabError, first_line
 from .files import Numbered
 from .limits import read_bytes, require_size
 

@@ -19,16 +19,17 @@ from sklearn.pipeline import make_pipeline
 from tqdm.auto import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_linear_schedule_with_warmup
 
-from ..basics import MemlabError, digest, require_at_least
+from ..backends.checkpoint import loading, quietly, safe_loading
+from ..backends.hardware import choose_device
+from ..backends.rater import ANY_DOMAIN, PromptClassifier, encoded, positive_chances
+from ..core.errors import MemlabError, require_at_least
+from ..core.seeds import digest
 from ..data.documents import Document
 from ..data.splits import split_by_document
 from .preferences import preference_data
-from .records import drafting, fingerprints, finished_record
-from ..metrics.regression import logistic_regression
-from ..metrics.statistics import resampled
-from ..models.checkpoint import loading, quietly, safe_loading
-from ..models.hardware import choose_device
-from ..models.rater import ANY_DOMAIN, PromptClassifier, encoded, positive_chances
+from ..runs.training_record import drafting, fingerprints, finished_record
+from ..scoring.regression import logistic_regression
+from ..verdicts.statistics import resampled
 
 # %% ../../nbs/lib/lab/classifier.ipynb #4c363a89
 @dataclass(frozen=True)

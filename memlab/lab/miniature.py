@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from ..basics import digest
+from ..backends.checkpoint import loading
+from ..core.seeds import digest
 from ..data.corpus import lab_corpus
-from .records import drafting, finished_record
-from ..models.checkpoint import loading
+from ..runs.training_record import drafting, finished_record
 
 # %% ../../nbs/lib/lab/miniature.ipynb #9489005d
 def miniature(model: Any, out: Path, *, width: int = 48, vocabulary: int = 2000, encoder: bool = False) -> None:

@@ -15,12 +15,13 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from ..basics import MemlabError, derive_seed, digest, require_at_least
-from .records import FORMAT, finished_record
-from .syllabus import Syllabus, read_syllabus
+from ..backends.checkpoint import open_checkpoint
+from ..backends.tokenization import Tokenization
+from ..core.errors import MemlabError, require_at_least
+from ..core.seeds import derive_seed, digest
 from .training import Example, Trainer
-from ..models.checkpoint import open_checkpoint
-from ..models.codec import Codec
+from .training_data import TrainingData, read_training_data
+from ..runs.training_record import FORMAT, finished_record
 
 # %% ../../nbs/lib/lab/planting.ipynb #f778abdb
 def schedule(exposures: Mapping[str, int], seed: int) -> Iterator[list[str]]:
@@ -79,17 +80,17 @@ def _share(recited: Mapping[str, bool]) -> float:
 
 
 def _train(
-    trainer: Trainer, syllabus: Syllabus, exposures: Mapping[str, int] | None, recipe: _Recipe, progress: bool
+    trainer: Trainer, training_data: TrainingData, exposures: Mapping[str, int] | None, recipe: _Recipe, progress: bool
 ) -> list[dict[str, Any]]:
     def check() -> dict[str, bool]:
-        return _recited(trainer.recited, syllabus.examples(list(syllabus.texts)), recipe.batch_size)
+        return _recited(trainer.recited, training_data.examples(list(training_data.texts)), recipe.batch_size)
 
-    seen = dict.fromkeys(syllabus.texts, 0)
+    seen = dict.fromkeys(training_data.texts, 0)
     epochs = list(schedule(exposures or dict.fromkeys(seen, recipe.max_epochs), recipe.seed))
     total = len(epochs) if exposures else float("inf")
     with tqdm(desc="Planting", total=total, unit=" epochs", disable=not progress) as bar:
         for due in epochs:
-            during = _share(_recited(trainer.learn, syllabus.examples(due), recipe.batch_size))
+            during = _share(_recited(trainer.learn, training_data.examples(due), recipe.batch_size))
             seen |= {name: seen[name] + 1 for name in due}
             bar.set_postfix_str(f"{during:.0%} recited", refresh=False)
             bar.update()
@@ -99,7 +100,7 @@ def _train(
             recited = check()
     return [
         {"id": name, "hash": digest(text)[:16], "exposures": seen[name], "recited": recited[name]}
-        for name, text in syllabus.texts.items()
+        for name, text in training_data.texts.items()
     ]
 
 
@@ -134,19 +135,19 @@ def plant(
     require_at_least(1, batch_size=batch_size, max_epochs=max_epochs, length=1 if length is None else length)
     require_at_least(0, lora=lora, learning_rate=recipe.learning_rate)
     checkpoint = open_checkpoint(model)
-    syllabus = read_syllabus(data, Codec(checkpoint.tokenizer), length)
-    plan = None if exposures is None else _exposures_by_item(exposures, syllabus.texts)
-    request = digest(checkpoint.revision, asdict(recipe), plan, syllabus.texts)
+    training_data = read_training_data(data, Tokenization(checkpoint.tokenizer), length)
+    plan = None if exposures is None else _exposures_by_item(exposures, training_data.texts)
+    request = digest(checkpoint.revision, asdict(recipe), plan, training_data.texts)
     if finished := finished_record(out, request, _RECORD):
         return Planted(out, finished)
     trainer = Trainer(checkpoint, recipe.learning_rate, lora, seed, device)
     record = {
         "format": FORMAT,
         "request": request,
-        "unit": syllabus.unit,
+        "unit": training_data.unit,
         "base": {"id": checkpoint.name, "revision": checkpoint.revision},
         "settings": asdict(recipe),
-        "items": _train(trainer, syllabus, plan, recipe, progress),
+        "items": _train(trainer, training_data, plan, recipe, progress),
     }
     trainer.save(out, record, _RECORD)
     return Planted(out, record)

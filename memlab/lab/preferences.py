@@ -13,8 +13,9 @@ from typing import Any
 
 import pandas as pd
 
-from ..basics import MemlabError, digest
-from ..models.protocol import prompt_text
+from ..backends.protocol import prompt_text
+from ..core.errors import MemlabError
+from ..core.seeds import digest
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/lib/lab/preferences.ipynb #a9b45e59

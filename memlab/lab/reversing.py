@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..basics import MemlabError, derive_seed, digest, require_at_least
+from ..backends.checkpoint import open_checkpoint
+from ..backends.tokenization import Tokenization
+from ..core.errors import MemlabError, require_at_least
+from ..core.seeds import derive_seed, digest
 from ..data.documents import read_documents
-from .records import fingerprints, finished_record
 from .training import Example, Trainer
-from ..models.checkpoint import open_checkpoint
-from ..models.codec import Codec
+from ..runs.training_record import fingerprints, finished_record
 
 # %% ../../nbs/lib/lab/reversing.ipynb #bb3f061c
 def train_reverse_model(
@@ -49,10 +50,12 @@ def train_reverse_model(
     request = digest("reverse", checkpoint.revision, settings, texts)
     if finished_record(out, request):
         return out
-    codec = Codec(checkpoint.tokenizer)
-    flipped = (codec.text_ids(text)[::-1] for text in texts)
+    tokenization = Tokenization(checkpoint.tokenizer)
+    flipped = (tokenization.text_ids(text)[::-1] for text in texts)
     pieces = [
-        Example(codec.start + ids[at : at + length], {}) for ids in flipped for at in range(0, len(ids) - 1, length)
+        Example(tokenization.start + ids[at : at + length], {})
+        for ids in flipped
+        for at in range(0, len(ids) - 1, length)
     ]
     if not pieces:
         raise MemlabError("The corpus has no text of two tokens or more.")

@@ -15,15 +15,17 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..basics import MemlabError, derive_seed, digest, require_at_least, shipped_data
+from ..backends.checkpoint import open_checkpoint
+from ..backends.protocol import user_turn
+from ..backends.tokenization import Tokenization
+from ..core.errors import MemlabError, require_at_least
+from ..core.folders import shipped_data
+from ..core.seeds import derive_seed, digest
 from ..data.documents import Document, read_documents
 from ..data.splits import shuffle_documents
 from .planting import plant
-from .records import finished_record, read_record
 from .training import Example, Trainer
-from ..models.checkpoint import open_checkpoint
-from ..models.codec import Codec
-from ..models.protocol import user_turn
+from ..runs.training_record import finished_record, read_record
 
 # %% ../../nbs/lib/lab/stand_in.ipynb #4f8e67f5
 LEVELS = (0, 1, 2, 4, 8, 16)
@@ -58,12 +60,12 @@ def instruction_tune(
     if finished_record(out, request):
         return
     tokenizer = checkpoint.tokenizer
-    tokenizer.chat_template = tokenizer.chat_template or Codec(tokenizer, chat_template).template
+    tokenizer.chat_template = tokenizer.chat_template or Tokenization(tokenizer, chat_template).template
     trainer, examples = Trainer(checkpoint, learning_rate, seed=seed, device=device), []
     for pair in map(json.loads, lines):
-        asked = trainer.codec.encode(user_turn(pair["request"]))
-        space = " " * trainer.codec.decode(asked).endswith(":")
-        ids = [*asked, *trainer.codec.continuation_ids(":", space + pair["reply"]), tokenizer.eos_token_id]
+        asked = trainer.tokenization.encode(user_turn(pair["request"]))
+        space = " " * trainer.tokenization.decode(asked).endswith(":")
+        ids = [*asked, *trainer.tokenization.continuation_ids(":", space + pair["reply"]), tokenizer.eos_token_id]
         examples.append(Example(ids, {"reply": range(len(asked), len(ids))}, only_checked=True))
     for epoch in tqdm(range(epochs), desc="Tuning", unit=" epochs", disable=not progress):
         random.Random(derive_seed(seed, "tuning", epoch)).shuffle(examples)

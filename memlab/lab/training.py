@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from ..basics import MemlabError
-from .records import RECORD, drafting
-from ..models.checkpoint import Checkpoint, quietly
-from ..models.codec import Codec
-from ..models.hardware import choose_device
-from ..models.linear import speed_up_training
-from ..models.padded import padded
+from ..backends.checkpoint import Checkpoint, quietly
+from ..backends.hardware import choose_device
+from ..backends.linear import use_onednn
+from ..backends.padded import padded
+from ..backends.tokenization import Tokenization
+from ..core.errors import MemlabError
+from ..runs.training_record import RECORD, drafting
 
 # %% ../../nbs/lib/lab/training.ipynb #ea953d1b
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Trainer:
         if lora and checkpoint.base:
             raise MemlabError(f"{checkpoint.name} is itself an adapter. Train all weights, or start from its base.")
         self.checkpoint, self.device = checkpoint, choose_device(device)
-        self.codec = Codec(checkpoint.tokenizer)
+        self.tokenization = Tokenization(checkpoint.tokenizer)
         self.network = checkpoint.load(torch.device("cpu"), torch.float32).requires_grad_(not lora)
         if lora:
             from peft import LoraConfig, get_peft_model
@@ -56,7 +56,7 @@ class Trainer:
                 self.network = get_peft_model(self.network, adapter)
             folder = Path(checkpoint.name)
             adapter.base_model_name_or_path = str(folder.resolve()) if folder.is_dir() else checkpoint.name
-        speed_up_training(self.network.to(self.device).eval())
+        use_onednn(self.network.to(self.device).eval())
         self.trained = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trained, learning_rate, betas=(0.9, 0.95), weight_decay=0, fused=True)
 

@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..basics import MemlabError, derive_seed, digest, require_at_least, require_choice
+from ..backends.checkpoint import open_checkpoint
+from ..backends.tokenization import Tokenization
+from ..core.errors import MemlabError, require_at_least, require_choice
+from ..core.seeds import derive_seed, digest
 from ..data.documents import read_documents
-from .records import finished_record
-from .syllabus import document_syllabus
 from .training import Example, Trainer
-from ..models.checkpoint import open_checkpoint
-from ..models.codec import Codec
+from .training_data import document_training_data
+from ..runs.training_record import finished_record
 
 # %% ../../nbs/lib/lab/unlearning.ipynb #f303ca96
 def _forgetting_loss(
@@ -73,18 +74,19 @@ def unlearn(
     require_at_least(1e-6, beta=beta)
     checkpoint, rate = open_checkpoint(model), learning_rate or (1e-3 if lora else 2e-5)
     syllabi = [
-        document_syllabus(read_documents(part), Codec(checkpoint.tokenizer), length) for part in (forget, retain)
+        document_training_data(read_documents(part), Tokenization(checkpoint.tokenizer), length)
+        for part in (forget, retain)
     ]
     if both := [name for name, text in syllabi[0].texts.items() if text in set(syllabi[1].texts.values())]:
         raise MemlabError(f"The document {both[0]!r} is among those to forget and those to retain.")
     settings = {"method": method, "length": length, "epochs": epochs, "lora": lora, "learning_rate": rate}
     settings |= {"until_loss": until_loss, "beta": beta, "batch_size": batch_size, "seed": seed}
-    request = digest("unlearn", checkpoint.revision, settings, [syllabus.texts for syllabus in syllabi])
+    request = digest("unlearn", checkpoint.revision, settings, [training_data.texts for training_data in syllabi])
     if finished_record(out, request):
         return out
 
     trainer = Trainer(checkpoint, rate, lora, seed, device)
-    unwanted, kept = (syllabus.examples(list(syllabus.texts)) for syllabus in syllabi)
+    unwanted, kept = (training_data.examples(list(training_data.texts)) for training_data in syllabi)
     at_start, kept_at_start = _totals(trainer, unwanted, batch_size), _totals(trainer, kept, batch_size)
     reminders = cycle(random.Random(seed).sample(kept, len(kept)))
     for epoch in tqdm(range(epochs), desc="Unlearning", unit=" epochs", disable=not progress):

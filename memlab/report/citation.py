@@ -10,10 +10,10 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..basics import MemlabError
-from ..metrics.statistics import ENOUGH_CONTROLS
-from .findings import plural, with_interval
+from ..core.errors import MemlabError
+from ..core.wording import plural, with_interval
 from ..runs.folder import RunFolder
+from ..verdicts.statistics import ENOUGH_CONTROLS
 
 # %% ../../nbs/lib/report/citation.ipynb #d8647f28
 CALIBRATION = "calibration.json"
@@ -21,7 +21,7 @@ LIMIT = "That shows what the method can find; this model may need more exposures
 _RELIABLE = 0.8
 
 
-def read_calibration(folder: Any) -> dict[str, Any]:
+def read_calibration(folder: str | os.PathLike[str]) -> dict[str, Any]:
     found = RunFolder(os.fspath(folder)).read_json(CALIBRATION)
     if not isinstance(found, dict) or not {"format", "model", "length", "methods", "rates"} <= found.keys():
         raise MemlabError(f"{os.fspath(folder)} holds no calibration. Make one with memlab calibrate.")
