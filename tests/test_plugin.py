@@ -16,7 +16,7 @@ import memlab
 def shell(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugin")
     source = shutil.copytree(ROOT / "tests/plugin", folder / "source")
-    install = "-m pip install --quiet --no-deps --no-index --no-build-isolation --target".split()
+    install = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target"]
     subprocess.run([sys.executable, *install, folder / "site", source], check=True)
     mine, others = memlab.lab_corpus("train")[:8], memlab.lab_corpus("tune")[:8]
     write_documents(folder / "mine.jsonl", mine)

@@ -70,7 +70,7 @@ def _due(results: Sequence[Result], findings: pd.DataFrame) -> Iterator[Result]:
     """A finding's own result, or those of its whole document where it was judged on them all."""
     ranked, stored = findings.finding == "above controls", {result.key for result in results}
     keys = [(method, "target", name) for method, name in zip(findings.method, findings.id, strict=True)]
-    whole = findings[ranked | [key not in stored for key in keys]] if keys else findings
+    whole = findings[ranked | pd.Series([key not in stored for key in keys], findings.index)]
     found, documents = set(keys), set(zip(whole.method, whole.document, strict=True))
     with_controls = set(findings.method[ranked])
     for result in (result for result in results if result.score is not None):

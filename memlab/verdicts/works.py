@@ -48,12 +48,8 @@ class WorksRule(RankRule):
             said = f"This scan found no evidence that the model has memorized your {yours.removeprefix('1 ')}."
             return Verdict(top.verdict, said, effect=effect)
         gave = "recited" if top.verdict == "extracted" else "would give, if sampled,"
-        where = f"{len(found):,} of your {yours}. The most is in" if len(tested) > 1 else ""
-        return Verdict(
-            top.verdict,
-            f"The model {gave} text from {where} {top.id}: {_amount(top)}.".replace("  ", " ", 1),
-            effect=effect,
-        )
+        where = f"{len(found):,} of your {yours}. The most is in " * (len(tested) > 1)
+        return Verdict(top.verdict, f"The model {gave} text from {where}{top.id}: {_amount(top)}.", effect=effect)
 
     def findings(self, targets: pd.DataFrame) -> pd.Series:
         return targets.verdict.where(targets.verdict == "extracted", "")
