@@ -6,23 +6,28 @@
 __all__ = ['declared', 'plugin']
 
 # %% ../../nbs/lib/core/plugins.ipynb #95703b9a
+import tomllib
 from functools import cache
 from importlib import metadata
 
 from .errors import MemlabError, first_line, require_choice
+from .folders import shipped_data
 
 # %% ../../nbs/lib/core/plugins.ipynb #20f92ad9
 @cache
 def declared(kind: str) -> dict[str, list[metadata.EntryPoint]]:
     """The entry points of a `kind` such as "method", by name."""
-    points = metadata.entry_points(group=f"memlab.{kind}s")
-    return {name: list(points.select(name=name)) for name in sorted(points.names)}
+    group, checkout = f"memlab.{kind}s", shipped_data().with_name("pyproject.toml")
+    points = list(metadata.entry_points(group=group))
+    if checkout.is_file():
+        own = tomllib.loads(checkout.read_text(encoding="utf-8"))["project"]["entry-points"][group]
+        points = [point for point in points if point.module.partition(".")[0] != "memlab"]
+        points += [metadata.EntryPoint(name, value, group) for name, value in own.items()]
+    return {name: [point for point in points if point.name == name] for name in sorted(p.name for p in points)}
 
 
 def plugin(kind: str, name: str) -> type:
     """The class that is declared under `name`."""
-    if not declared(kind):
-        raise MemlabError("memlab finds its parts through its package metadata, and there is none. Install it again.")
     require_choice(kind, name, declared(kind))
     point, *rivals = declared(kind)[name]
     if rivals:

@@ -23,7 +23,8 @@ def by_character(tokens: Tokens, scores: TokenScores) -> np.ndarray:
     return np.bincount(np.maximum(np.array(tokens.ends) - tokens.start - 1, 0), logprobs)
 
 # %% ../../../nbs/lib/methods/works/candidates.ipynb #0c482764
-_SLACK_BESIDE_A_TEST = 0.3  # of the whole slack
+_SLACK_AT_A_TEST = 0.1  # of the whole slack
+_REACH = 0.5  # of a window
 
 
 class Coverage:
@@ -42,14 +43,17 @@ class Coverage:
 
     def _chance(self, window: Window) -> float:
         """Roughly how likely the window is to pass; 0 if it is no candidate."""
-        estimates, slack = self.estimates[window.start : window.end].copy(), np.ones(window.end - window.start)
+        long_pass = self.estimates[window.start : window.end]
+        nearest, distance = long_pass.copy(), np.ones(len(long_pass))
         beside = [pair for pair in self._tested if pair[0].start < window.end and window.start < pair[0].end]
         for other, logprobs in sorted(beside, key=lambda pair: -abs(pair[0].opens - window.opens)):  # nearest last
             start, end = max(other.start, window.start), min(other.end, window.end)
-            estimates[start - window.start : end - window.start] = logprobs[start - other.start : end - other.start]
-            slack[start - window.start : end - window.start] = _SLACK_BESIDE_A_TEST
-        margin = estimates.sum() - self.threshold
-        return float(expit(margin / 2)) if len(slack) and margin >= -self.slack * slack.mean() else 0.0
+            shared = slice(start - window.start, end - window.start)
+            nearest[shared] = logprobs[start - other.start : end - other.start]
+            distance[shared] = min(abs(other.opens - window.opens) / len(long_pass) / _REACH, 1)
+        margin = (distance * long_pass + (1 - distance) * nearest).sum() - self.threshold
+        slack = self.slack * np.interp(distance.mean(), (0, 1), (_SLACK_AT_A_TEST, 1))
+        return float(expit(margin / 2)) if margin >= -slack else 0.0
 
     def next_windows(self) -> list[Window]:
         """Candidates that would cover all that is left, if every one passed. None when the search is over."""
