@@ -37,6 +37,19 @@ def audit(items: int) -> dict[str, float]:
         return {"seconds": seconds, "report_kilobytes": (run.path / "report.html").stat().st_size / 1e3}
 
 
+def scan(kilobytes: int) -> dict[str, float]:
+    """A work of so many kilobytes, on a real architecture so small that memlab's own work shows."""
+    from memlab.lab.miniature import miniature
+
+    words, draw = corpus_words(), random.Random(0)
+    text = " ".join(draw.choices(words, k=300 * kilobytes))[: 1000 * kilobytes]
+    with tempfile.TemporaryDirectory() as folder:
+        miniature("EleutherAI/pythia-160m", Path(folder, "model"))
+        model, start = memlab.load_model(Path(folder, "model"), cache=False), time.perf_counter()
+        memlab.scan(model, [text], out=Path(folder, "run"), progress=False)
+        return {"seconds": time.perf_counter() - start}
+
+
 def ratings(rows: int) -> dict[str, float]:
     """Reading a ratings file in MovieLens's layout."""
     with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +83,7 @@ def rouge(pairs: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    tasks = {"audit": audit, "ratings": ratings, "rouge": rouge}
+    tasks = {"audit": audit, "scan": scan, "ratings": ratings, "rouge": rouge}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("size", type=int)

@@ -126,6 +126,15 @@ def test_short_documents_are_counted_and_long_ones_give_several_passages(reciter
     assert "(--length)" in targets(run).reason.iloc[0]
 
 
+def test_a_model_that_no_method_uses_is_refused_as_a_role_and_warned_of_as_a_keyword(reciter):
+    with pytest.raises(MemlabError, match="role 'base' is not used by prefix"):
+        audit(reciter, models={"base": reciter})
+    with pytest.warns(UserWarning, match="base model is not used by prefix"):
+        assert list(audit(reciter, base=reciter).manifest["models"]) == ["victim"]
+    by_role, by_keyword = audit(reciter, models={"reference": reciter}), audit(reciter, reference=reciter)
+    assert by_role.manifest["settings"] == by_keyword.manifest["settings"] and "reference_mem" in by_role.items
+
+
 def test_one_document_is_announced_in_the_singular(reciter, capsys):
     audit(reciter, DOCUMENTS[:1], progress=True)
     assert "on 1 target and " in capsys.readouterr().out

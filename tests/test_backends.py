@@ -125,6 +125,17 @@ def test_log_probabilities_agree_or_are_declined(model, small_model, tokenizer):
     assert len(chat.logprobs) == len(tokenizer.encode("Blue."))
 
 
+def test_ranks_and_top_k_probabilities_agree_or_are_declined(model, small_model, tokenizer):
+    pairs = [(tokenizer.encode("One, two, three,"), tokenizer.encode(" four, six, kelp"))]
+    if "score_ids" not in model.abilities:
+        with pytest.raises(memlab.MemlabError, match="log-probabilities"):
+            model.score_ids(pairs)
+        return
+    [own], [plain] = model.score_ids(pairs), small_model.score_ids(pairs)
+    assert own.greedy.tolist()[:3] == [True, True, False] and np.isinf(own.top_k_logprobs).any()
+    np.testing.assert_allclose(own.top_k_logprobs, plain.top_k_logprobs, atol=2e-3)
+
+
 def test_it_serves_as_victim_attacker_and_initialiser(model):
     search = memlab.InstructionSearch(candidates=2, rounds=1, prompt_tokens=8)
     documents = memlab.lab_corpus("train")[:1]

@@ -88,7 +88,9 @@ def heat_map(strips: Sequence[Strip], threshold: float | None = 0.001) -> Figure
     keys: dict = {"nearly word for word": _NEAR, "set aside": _ASIDE, "nothing found": _READ}
     if threshold:
         bar = figure.add_axes((_MARGIN + 0.01, 0.42 / (rows + _FOOT), 0.33, 0.13 / (rows + _FOOT)))
-        figure.colorbar(ScalarMappable(scale, _HEAT), bar, orientation="horizontal", format=lambda x, _: f"{10**x:.2g}")
+        figure.colorbar(
+            ScalarMappable(scale, _HEAT), bar, orientation="horizontal", format=lambda x, _: f"{10.0**x:.2g}"
+        )
         bar.set_xticks(range(0, math.floor(scale.vmin or 0) - 1, -max(round(-(scale.vmin or 0) / 4), 1)))
         bar.set_xlim(scale.vmin, 0)
         bar.tick_params(labelsize=9, length=2, pad=1)

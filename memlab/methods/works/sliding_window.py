@@ -58,13 +58,15 @@ def _halves(segment: Segment, window: Window) -> tuple[str, str]:
     return segment.text[window.opens : window.start], segment.text[window.start : window.end]
 
 # %% ../../../nbs/lib/methods/works/sliding_window.ipynb #3e50d235
-def _openings(tested: Sequence[Tested]) -> Iterator[tuple[Window, int]]:
-    """For each span, the window to start from and the character at which the span ends."""
+def _openings(tested: Sequence[Tested], recital: int) -> Iterator[tuple[Window, int, int]]:
+    """For each span: the window to start from, the character at which the span ends, and the most tokens to ask for."""
     found = [each for each in tested if each.is_finding]
     for start, end in merged((each.window.start, each.window.end) for each in found):
         inside = sorted((each for each in found if start <= each.window.start < end), key=lambda t: t.window.opens)
-        greedy = (each for each in inside if each.scores.greedy.all())
-        yield next(greedy, max(inside, key=lambda each: each.logprob)).window, end
+        if greedy := [each.window for each in inside if each.scores.greedy.all()]:
+            yield greedy[0], end, min(2 * len(greedy[0].tokens), recital)
+        else:
+            yield max(inside, key=lambda each: each.logprob).window, end, recital
 
 # %% ../../../nbs/lib/methods/works/sliding_window.ipynb #c6eb9f79
 _SEGMENT = 4000  # characters: about a thousand tokens of English
@@ -132,8 +134,9 @@ class SlidingWindow(WorkMethod):
         segment, longest = read.segment, max(self.recital, self.window)
         covered = merged((each.window.start, each.window.end) for each in tested if each.passed)
         nearly = [window_at(segment.text, at, tokenizer, self.context, 1) for at in read.nearly(covered, self.context)]
-        for window, end in [*_openings(tested), *((window, len(segment.text)) for window in nearly if window)]:
-            wanted = first_tokens(segment.text, tokenizer, self.context + longest, window.opens)[self.context :]
+        unsure = [(window, len(segment.text), longest) for window in nearly if window]
+        for window, end, most in [*_openings(tested, longest), *unsure]:
+            wanted = first_tokens(segment.text, tokenizer, self.context + most, window.opens)[self.context :]
             count = int(np.searchsorted(wanted.ends, end, "right"))
             request = Request(_halves(segment, window)[0], count, tokens=window.context_ids)
             yield Recital(segment, request, window.start, wanted.ends[count - 1])
