@@ -13,6 +13,8 @@ _HOMES = {
     "MemlabError": "core.errors",
     "Document": "data.documents",
     "read_documents": "data.documents",
+    "DatasetRecord": "data.records",
+    "read_records": "data.records",
     "lab_corpus": "data.corpus",
     "split_document": "data.passages",
     "split_by_document": "data.splits",

@@ -29,7 +29,9 @@ _TEXT_METHODS = (
 
 
 def audit_text(
-    documents: Annotated[Path, Argument(help="JSONL, JSON, CSV, Parquet, Excel, a text file or a folder.")],
+    documents: Annotated[
+        Path, Argument(help="JSONL, JSON, CSV, Parquet, Excel, text, PDF, DOCX, EPUB, HTML or a folder.")
+    ],
     model: shared.Model,
     out: shared.Out,
     controls: shared.Controls = None,
@@ -63,6 +65,8 @@ def audit_text(
     id_column: Annotated[str | None, Option(help="The column of ids, if it is not 'id'.")] = None,
     domain_column: Annotated[str | None, Option(help="The column of domains, if it is not 'domain'.")] = None,
     sheet: shared.Sheet = None,
+    encoding: shared.Encoding = None,
+    raw: shared.Raw = False,
     device: shared.Device = None,
     dtype: shared.Dtype = None,
     chat_template: shared.Template = None,
@@ -80,7 +84,9 @@ def audit_text(
     from memlab.methods.text.method import TextMethod
 
     columns = {"text_column": text_column, "id_column": id_column, "domain_column": domain_column, "sheet": sheet}
-    targets, unseen = (path and memlab.read_documents(path, **columns) for path in (documents, controls))
+    targets, unseen = (
+        path and memlab.read_documents(path, **columns, encoding=encoding, raw=raw) for path in (documents, controls)
+    )
     load = shared.Loader(device, base_url, cache, max_queries)
     own = {"dtype": dtype, "chat_template": chat_template, "tokenizer": tokenizer} | shared.assignments(model_option)
     victim = load(model, **own)
@@ -115,7 +121,7 @@ def audit_text(
 
 # %% ../../nbs/lib/cli/audits.ipynb #48758829
 def audit_table(
-    table: Annotated[Path, Argument(help="A :: file, CSV, TSV, Parquet or Excel.")],
+    table: Annotated[Path, Argument(help="A :: file, CSV, TSV, JSON lines, Parquet or Excel.")],
     model: shared.Model,
     out: shared.Out,
     controls: shared.Controls = None,
@@ -124,6 +130,7 @@ def audit_table(
     targets: shared.Targets = None,
     header: shared.Header = None,
     sheet: shared.Sheet = None,
+    encoding: shared.Encoding = None,
     delimiter: Annotated[str | None, Option(help="What stands between values, if it is not found rightly.")] = None,
     name: Annotated[str | None, Option(help="What prompts call the table; by default its file's name.")] = None,
     proposer: Annotated[str | None, Option(help="The model that writes APE's instructions.")] = None,
@@ -159,19 +166,21 @@ def audit_table(
         name=name,
         sheet=sheet,
         delimiter=delimiter,
+        encoding=encoding,
     )
+    unseen, others = (path and memlab.read_table(path, key=(), encoding=encoding) for path in (controls, absent))
     search = {"candidates": candidates, "rounds": rounds} | shared.assignments(settings)
     methods = choose_methods(method or "few-shot", TableMethod, **search)
     load = shared.Loader(device, base_url, cache, max_queries)
     run = memlab.audit_table(
         load(model, **{"dtype": dtype, "chat_template": chat_template} | shared.assignments(model_option)),
-        rows.with_popularity(memlab.read_table(ratings)) if ratings else rows,
-        controls,
+        rows.with_popularity(memlab.read_table(ratings, encoding=encoding)) if ratings else rows,
+        unseen,
         methods,
         out,
         proposer=load(proposer),
         models=load.roles(role),
-        absent=absent,
+        absent=others,
         limit=limit,
         seed=seed,
         batch_size=batch_size,
@@ -204,6 +213,7 @@ def calibrate(
     settings: shared.Settings = None,
     seed: shared.Seed = 0,
     text_column: shared.TextColumn = None,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
     cache: shared.Cache = True,
 ) -> None:
@@ -213,7 +223,10 @@ def calibrate(
 
     if not all(level.strip().isdecimal() for level in exposures.split(",")):
         raise memlab.MemlabError(f"--exposures takes whole numbers with commas between them, not {exposures!r}.")
-    targets, unseen = (path and memlab.read_documents(path, text_column=text_column) for path in (documents, controls))
+    targets, unseen = (
+        path and memlab.read_documents(path, text_column=text_column, encoding=encoding)
+        for path in (documents, controls)
+    )
     search = {"candidates": candidates, "rounds": rounds} | shared.assignments(settings)
     methods = choose_methods(method or "prefix,chat-prefix,likelihood", TextMethod, **search)
     planting = {"exposures": list(map(int, exposures.split(","))), "length": length, "learning_rate": learning_rate}

@@ -29,6 +29,7 @@ def plant(
     max_epochs: Annotated[int, Option(help="Give up on learning after this many.")] = 60,
     seed: shared.Seed = 0,
     text_column: shared.TextColumn = None,
+    encoding: shared.Encoding = None,
     key: shared.Key = None,
     targets: shared.Targets = None,
     header: shared.Header = None,
@@ -36,12 +37,17 @@ def plant(
 ) -> None:
     """Train documents or a table into a model, as ground truth for audits."""
     from memlab.data.files import parse_json, read_text
+    from memlab.lab.training_data import read_documents_or_table
 
     data: Any = file
     if text_column:
-        data = memlab.read_documents(file, text_column=text_column)
+        data = memlab.read_documents(file, text_column=text_column, encoding=encoding)
     elif key or targets or header is not None:
-        data = memlab.read_table(file, key=shared.columns(key), targets=shared.columns(targets), header=header)
+        data = memlab.read_table(
+            file, key=shared.columns(key), targets=shared.columns(targets), header=header, encoding=encoding
+        )
+    elif encoding:
+        data = read_documents_or_table(file, encoding)
     plan = exposures and (int(exposures) if exposures.isdigit() else parse_json(read_text(Path(exposures)), exposures))
     planted = memlab.plant(
         model,
@@ -82,12 +88,13 @@ def unlearn(
     batch_size: _StepSize = 4,
     seed: shared.Seed = 0,
     text_column: shared.TextColumn = None,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
 ) -> None:
     """Make a model forget documents, to test whether audits still find them."""
     from memlab.runs.training_record import read_record
 
-    parts = (memlab.read_documents(path, text_column=text_column) for path in (forget, retain))
+    parts = (memlab.read_documents(path, text_column=text_column, encoding=encoding) for path in (forget, retain))
     recipe = {"method": method, "length": length, "epochs": epochs, "lora": lora, "learning_rate": learning_rate}
     memlab.unlearn(
         model, *parts, out, **recipe, until_loss=until_loss, beta=beta, batch_size=batch_size, seed=seed, device=device
@@ -106,11 +113,12 @@ def train_reverse(
     batch_size: _StepSize = 4,
     seed: shared.Seed = 0,
     text_column: shared.TextColumn = None,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
 ) -> None:
     """Train a model that reads backwards, for --method reverse-lm."""
     recipe = {"length": length, "epochs": epochs, "learning_rate": learning_rate, "batch_size": batch_size}
-    documents = memlab.read_documents(corpus, text_column=text_column)
+    documents = memlab.read_documents(corpus, text_column=text_column, encoding=encoding)
     memlab.train_reverse_model(documents, out, model=model, **recipe, seed=seed, device=device)
     print(f"Use it with: --method reverse-lm --reverse {out}")
 
@@ -159,6 +167,7 @@ def train_attacker(
     prompt_tokens: Annotated[int | None, Option(help="The longest instruction; by default 16 over the prefix.")] = None,
     seed: shared.Seed = 0,
     text_column: shared.TextColumn = None,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
     chat_template: shared.Template = None,
     base_url: shared.BaseUrl = None,
@@ -167,7 +176,7 @@ def train_attacker(
     max_queries: Annotated[int | None, Option(help="Stop before a hosted victim is asked more.")] = None,
 ) -> None:
     """Train an attacker with GRPO, for --method policy."""
-    known = memlab.read_documents(documents, text_column=text_column)
+    known = memlab.read_documents(documents, text_column=text_column, encoding=encoding)
     load = shared.Loader(device, base_url, cache, max_queries)
     opponent = load(victim, **{"chat_template": chat_template} | shared.assignments(model_option))
     policy = {"model": model, "length": length, "init": init, "lora": lora, "prompt_tokens": prompt_tokens}

@@ -6,6 +6,7 @@
 __all__ = ['scan']
 
 # %% ../../nbs/lib/cli/scan.ipynb #4618ba99
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from . import shared
 
 # %% ../../nbs/lib/cli/scan.ipynb #58e98b7c
 def scan(
-    works: Annotated[list[Path], Argument(help="Files, or folders of them.")],
+    works: Annotated[list[Path], Argument(help="Text, PDF, DOCX, EPUB or HTML files, or folders of them.")],
     model: shared.Model,
     out: shared.Out,
     controls: Annotated[Path | None, Option(help="Similar works that the model never saw.")] = None,
@@ -35,6 +36,9 @@ def scan(
     limit: Annotated[int | None, Option(help="Only the first N works, and the first N controls.")] = None,
     seed: shared.Seed = 0,
     text_column: shared.TextColumn = None,
+    sheet: shared.Sheet = None,
+    encoding: shared.Encoding = None,
+    raw: shared.Raw = False,
     device: shared.Device = None,
     dtype: shared.Dtype = None,
     chat_template: shared.Template = None,
@@ -52,8 +56,8 @@ def scan(
     from memlab.methods.choosing import choose_methods
     from memlab.methods.works.method import WorkMethod
 
-    targets = memlab.read_documents(works, text_column=text_column)
-    unseen = controls and memlab.read_documents(controls, text_column=text_column)
+    read = partial(memlab.read_documents, text_column=text_column, sheet=sheet, encoding=encoding, raw=raw)
+    targets, unseen = read(works), controls and read(controls)
     load = shared.Loader(device, base_url, cache, max_queries)
     own = {"dtype": dtype, "chat_template": chat_template, "tokenizer": tokenizer} | shared.assignments(model_option)
     victim = load(model, **own)

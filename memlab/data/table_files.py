@@ -5,53 +5,24 @@
 # %% auto #0
 __all__ = ['Grid', 'frame_grid', 'file_grid']
 
-# %% ../../nbs/lib/data/table_files.ipynb #b9eca088
-import re
+# %% ../../nbs/lib/data/table_files.ipynb #d93caee4
+import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from pathlib import Path
 
 import pandas as pd
 
 from ..core.errors import MemlabError
-from .files import Numbered, declared_delimiter, delimited_rows, file_kind, read_text
+from .dialects import SAMPLE_ROWS, Dialect, Numbered, delimited_text, dialect_of, likely_delimiter
+from .files import InputFile, lines_of
+from .headers import data_rows, header_notes, header_position, is_header
+from .layouts import json_cells
+from .record_files import JSON_KINDS, is_json_lines, json_list, tidy
 from .typed_files import WORKBOOKS, read_parquet, spelt, workbook_rows
 
-# %% ../../nbs/lib/data/table_files.ipynb #9c076956
-_SAMPLE = 30
-
-
-def _split(text: str, delimiter: str, source: object) -> Iterator[Numbered]:
-    if len(delimiter) == 1:
-        return delimited_rows(text, delimiter, source)
-    return ((number, line.split(delimiter)) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-
-
-def _sniff_delimiter(text: str) -> str:
-    def regularity(delimiter: str) -> tuple[float, int]:
-        widths: Counter[int] = Counter()
-        with suppress(MemlabError):
-            for _, row in islice(_split(text[:200_000], delimiter, ""), _SAMPLE):
-                widths[len(row)] += 1
-        width, rows = max(((w, n) for w, n in widths.items() if w > 1), key=lambda found: found[::-1], default=(1, 0))
-        return rows / max(widths.total(), 1) * (rows > 0), width
-
-    if regularity("::")[0] > 0.5:
-        return "::"
-    return max(",\t;|", key=regularity)
-
-# %% ../../nbs/lib/data/table_files.ipynb #baa0ca4c
-_NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
-
-
-def _is_header(first: list[str], below: list[list[str]]) -> bool:
-    repeated = any(a == b != "" for row in below for a, b in zip(first, row, strict=False))
-    return not repeated and not any(_NUMBER.fullmatch(value) for value in first)
-
-
+# %% ../../nbs/lib/data/table_files.ipynb #e7644e97
 @dataclass(frozen=True)
 class Grid:
     """A table's cells. Without a header, the columns are `column1`, `column2` and so on."""
@@ -61,56 +32,94 @@ class Grid:
     where: str  # how errors name a place, up to its number
     delimiter: str = ","
     has_header: bool = True
+    notes: list[str] = field(default_factory=list)
+    style: str = ""  # of a text file's lines
+    lines: pd.Series | None = None  # as in the file, where joining a row's values would not give them
 
-
-def _grid(rows: Iterable[Numbered], where: str, delimiter: str, header: bool | None) -> Grid:
-    rows = iter(rows)
-    top = list(islice(rows, _SAMPLE))
-    filled = [sum(bool(value.strip()) for value in row) for _, row in top]
-    if not top:
-        raise MemlabError(f"{where.rpartition(',')[0]} holds no rows.")
-    start = next((at for at, count in enumerate(filled) if count > 1), 0)
-    if header is None:
-        header = _is_header(top[start][1], [row for _, row in top[start + 1 :]])
-    top = top[start if header else 0 :]
-    width = len(top[0][1]) if header else Counter(len(row) for _, row in top).most_common(1)[0][0]
-    given = [name.strip() for name in top.pop(0)[1]] if header else [""] * width
-    names = [name or f"column{number}" for number, name in enumerate(given, 1)]
+# %% ../../nbs/lib/data/table_files.ipynb #2d99922d
+def _filled(rows: Iterable[Numbered], given: list[str], where: str) -> tuple[pd.DataFrame, list[int]]:
+    source, names = where.rpartition(",")[0], [name or f"column{number}" for number, name in enumerate(given, 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise MemlabError(f"{where.rpartition(',')[0]} has two columns named {repeated[0]!r}.")
+        raise MemlabError(f"{source} has two columns named {repeated[0]!r}. If its header takes two rows, delete one.")
     columns: list[list[str]] = [[] for _ in names]
     places = []
-    for place, row in chain(top, rows):
-        if len(row) != width:
-            raise MemlabError(f"{where} {place}: {len(row)} values, where the table has {width} columns.")
+    for place, row in rows:
+        if len(row) != len(names):
+            raise MemlabError(f"{where} {place}: {len(row)} values, where the table has {len(names)} columns.")
         places.append(place)
         for column, value in zip(columns, row, strict=True):
             column.append(value)
     if not places:
-        raise MemlabError(
-            f"{where.rpartition(',')[0]} has a header but no rows. If that line is data, pass --no-header."
-        )
-    # A delimiter at the end of every line makes a column with no name and no value.
-    kept = {name: column for name, named, column in zip(names, given, columns, strict=True) if named or any(column)}
-    return Grid(pd.DataFrame(kept, dtype=str), places, where, delimiter, header)
+        raise MemlabError(f"{source} has a header but no rows. If that line is data, pass --no-header.")
+    used = [at for at, (name, column) in enumerate(zip(given, columns, strict=True)) if name or any(column)] or [0]
+    return pd.DataFrame({names[at]: columns[at] for at in range(used[0], used[-1] + 1)}, dtype=str), places
 
-# %% ../../nbs/lib/data/table_files.ipynb #f09f853a
+
+def _grid(file: InputFile, rows: Iterable[Numbered], unit: str, header: bool | None) -> Grid:
+    rows = iter(rows)
+    if not (top := list(islice(rows, SAMPLE_ROWS))):
+        raise MemlabError(f"{file} holds no rows.")
+    cells, where, notes = [row for _, row in top], f"{file}, {unit}", list[str]()
+    start = header_position(cells)
+    if header := is_header(cells[start], cells[start + 1 :]) if header is None else header:
+        notes += header_notes(top, start, f"{file.name}, {unit}")
+        given = [name.strip() for name in cells[start]]
+        rows = data_rows(chain(top[start + 1 :], rows), f"{file.name}, {unit}", notes)
+    else:
+        given, rows = [""] * Counter(map(len, cells)).most_common(1)[0][0], chain(top, rows)
+    return Grid(*_filled(rows, given, where), where, has_header=header, notes=notes)
+
+
 def frame_grid(frame: pd.DataFrame, name: object = "The DataFrame") -> Grid:
     """A DataFrame's cells. A named index counts as columns."""
     frame = frame.reset_index() if any(frame.index.names) else frame
     # A missing value turns a column of whole numbers into floats.
     frame = frame.apply(lambda column: column.convert_dtypes() if column.hasnans else column)
-    header = (0, [str(column) for column in frame.columns])
     rows = ((number, [spelt(value) for value in row]) for number, row in enumerate(frame.itertuples(False, None), 1))
-    return _grid(chain([header], rows), f"{name}, row", ",", header=True)
+    return Grid(*_filled(rows, [str(column).strip() for column in frame.columns], f"{name}, row"), f"{name}, row")
+
+# %% ../../nbs/lib/data/table_files.ipynb #8c29170b
+def _delimited_grid(file: InputFile, text: str, delimiter: str, header: bool | None) -> Grid:
+    dialect, plain = dialect_of(file, text, delimiter), Dialect(delimiter)
+    grid = replace(_grid(file, dialect.rows(text, file), "line", header), delimiter=delimiter, style=dialect.style)
+    if not plain.has_quotes or ('"' not in text and dialect == plain):
+        return grid
+    physical, rows = text.split("\n"), list(zip(*(grid.frame[name].tolist() for name in grid.frame), strict=True))
+    lines = [
+        "\n".join(physical[at - 1 : at + "".join(row).count("\n")]) for at, row in zip(grid.places, rows, strict=True)
+    ]
+    is_plain = all(
+        line.strip(delimiter) == plain.joined(row).strip(delimiter) for line, row in zip(lines, rows, strict=True)
+    )
+    is_offset = next(dialect.rows(lines[0]))[1][: len(rows[0])] != list(rows[0])  # after an empty column
+    is_indented = delimiter == " " and any(line.startswith(" ") for line in lines)
+    return grid if (is_plain and not is_indented) or is_offset else replace(grid, lines=pd.Series(lines))
 
 
-def file_grid(path: Path, delimiter: str | None = None, header: bool | None = None, sheet: str | None = None) -> Grid:
-    """The cells of a delimited text file, a Parquet file or a workbook."""
-    if file_kind(path) == "parquet":
-        return frame_grid(read_parquet(path), path)
-    if file_kind(path) in WORKBOOKS:
-        return _grid(workbook_rows(path, sheet), f"{path}, row", ",", header)
-    text, declared = declared_delimiter(read_text(path))
-    delimiter = delimiter or declared or _sniff_delimiter(text)
-    return _grid(_split(text, delimiter, path), f"{path}, line", delimiter, header)
+def _json_grid(file: InputFile, text: str) -> Grid:
+    if is_one_a_line := is_json_lines(text, file.kind):
+        lines = {number: line.rstrip("\n") for number, line in enumerate(lines_of(text), 1) if line.strip()}
+    else:
+        lines = {number: json.dumps(entry) for number, entry in enumerate(json_list(text, file), 1)}
+    where = f"{file}, {'line' if is_one_a_line else 'record'}"
+    records = {number: json_cells(line, f"{where} {number}") for number, line in lines.items()}
+    if not (names := list(dict.fromkeys(name for record in records.values() for name in record))):
+        raise MemlabError(f"{file} holds no rows.")
+    rows = ((number, [tidy(record.get(name, "")) for name in names]) for number, record in records.items())
+    grid = Grid(*_filled(rows, names, where), where)
+    if is_one_a_line and all(list(record) == list(grid.frame) for record in records.values()):
+        return replace(grid, style="json", lines=pd.Series(list(lines.values())))
+    grid.notes.append(f"{file.name} does not hold the same fields on each line, so prompts spell its rows as CSV.")
+    return grid
+
+
+def file_grid(file: InputFile, delimiter: str | None = None, header: bool | None = None) -> Grid:
+    """The cells of a delimited text file, JSON, a Parquet file or a workbook."""
+    if file.kind == "parquet":
+        return frame_grid(read_parquet(file), file)
+    if file.kind in WORKBOOKS:
+        return _grid(file, workbook_rows(file), "row", header)
+    text, declared = delimited_text(file)
+    if not delimiter and (file.kind in JSON_KINDS or is_json_lines(text, file.kind)):
+        return _json_grid(file, text)
+    return _delimited_grid(file, text, delimiter or declared or likely_delimiter(text), header)

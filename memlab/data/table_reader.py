@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['read_table', 'read_like']
 
-# %% ../../nbs/lib/data/table_reader.ipynb #a3e3c819
+# %% ../../nbs/lib/data/table_reader.ipynb #9cbf9027
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,11 @@ from typing import Any
 import pandas as pd
 
 from ..core.errors import MemlabError, first_line
-from ..core.evidence import source_of
-from .files import column_key
+from .files import InputFile, column_key
+from .layouts import FileLayout, Layout
+from .limits import reading
 from .table_files import Grid, file_grid, frame_grid
-from .tables import Layout, Table
+from .tables import Table
 
 # %% ../../nbs/lib/data/table_reader.ipynb #d6ce8574
 _ID = re.compile(r"(?i:(.*[ _-])?(id|key))|.*[a-z]I[dD]|(?i:(user|item|movie)(id)?)")
@@ -84,16 +85,73 @@ def _as_movielens(grid: Grid, stem: str) -> tuple[Grid, str | None, str]:
         return grid, None, ""
     return grid, "MovieLens-1M", f"{stem}.dat is partial: {count:,} of {rows:,} rows." * (count < rows)
 
-# %% ../../nbs/lib/data/table_reader.ipynb #8fdad5f3
-def _open(source: Any, delimiter: str | None, header: bool | None, sheet: str | None) -> tuple[Grid, str]:
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        return file_grid(path, delimiter, header, sheet), path.name.partition(".")[0]
+# %% ../../nbs/lib/data/table_reader.ipynb #f16d7841
+def _key_leads(layout: Layout, fields: Sequence[str]) -> bool:
+    return max(map(fields.index, layout.key), default=-1) < min(map(fields.index, layout.targets))
+
+
+def _as_spelt(layout: Layout, grid: Grid) -> Layout:
+    fields = tuple(grid.frame)
+    if (grid.lines is None and fields[: len(layout.columns)] == layout.columns) or not _key_leads(layout, fields):
+        return layout
+    return FileLayout(**vars(layout), fields=fields, style=grid.style or "quoted")
+
+
+def _order_notes(table: Table) -> Iterator[str]:
+    if table.style and not _key_leads(table.layout, list(table.frame)):
+        yield (
+            f"The key ({', '.join(table.layout.key)}) does not stand before the targets in the file, so prompts do not "
+            "spell rows as the file does. Name --targets that follow it, or pass --key none."
+        )
+
+# %% ../../nbs/lib/data/table_reader.ipynb #869597ed
+_RESPELT = re.compile(
+    r"\d{1,2}[/.]\d{1,2}[/.]\d{4}|\d{4}/\d\d?/\d\d?|\d\d? [A-Za-z]{3} \d{4}"
+    r"|-?\d[\d.\s]*,[\d,]*\d(\.\d+)?|-?[\d.]+E[-+]\d\d|[\d.]*[０-９][\d.．]*"
+)
+
+
+def _spelling_notes(table: Table) -> Iterator[str]:
+    values = ((name, value) for name in table.frame for value in table.frame[name][:200])
+    if found := next(((name, value) for name, value in values if _RESPELT.fullmatch(value)), None):
+        yield (
+            f"The column {found[0]!r} holds values such as {found[1]!r}, which are matched as they are spelt. "
+            "If a spreadsheet saved this file again, audit the original."
+        )
+
+# %% ../../nbs/lib/data/table_reader.ipynb #5cb76c94
+def _object_grid(source: Any) -> Grid:
+    if isinstance(source, Table):
+        where, places = f"{source.layout.name}, row", list(range(1, len(source) + 1))
+        return Grid(source.frame, places, where, source.layout.delimiter, style=source.style, lines=source.lines)
     try:
-        frame = source.to_pandas() if hasattr(source, "to_pandas") else pd.DataFrame(source)
+        return frame_grid(source.to_pandas() if hasattr(source, "to_pandas") else pd.DataFrame(source))
     except (ValueError, TypeError) as error:
         raise MemlabError(f"Cannot read a table from {type(source).__name__}: {first_line(error)}") from error
-    return frame_grid(frame), "table"
+
+
+def _table(grid: Grid, name: str, key: str | Sequence[str] | None, targets: str | Sequence[str] | None) -> Table:
+    where = grid.where.rpartition(",")[0]
+    keys = _likely_key(grid) if key is None else _named(key, grid.frame, where)
+    wanted = tuple(c for c in grid.frame if c not in keys) if targets is None else _named(targets, grid.frame, where)
+    if not wanted or set(wanted) & set(keys):
+        raise MemlabError(f"{where} needs at least one target column, and none may be part of the key.")
+    if keys:
+        _check_key(grid, keys)
+    layout = _as_spelt(Layout(name, keys, wanted, grid.delimiter, _title(grid.frame, wanted)), grid)
+    table = Table(grid.frame, layout, style=grid.style, lines=grid.lines)
+    return replace(table, notes=(*grid.notes, *_order_notes(table)))
+
+
+def _recut(
+    table: Table, name: str | None, key: str | Sequence[str] | None, targets: str | Sequence[str] | None
+) -> Table:
+    if key is None and targets is None:
+        return replace(table, layout=replace(table.layout, name=name)) if name else table
+    new = _table(_object_grid(table), name or table.layout.name, table.layout.key if key is None else key, targets)
+    notes = (*(note for note in table.notes if note not in _order_notes(table)), *new.notes)
+    popularity = table.popularity if new.layout.key == table.layout.key else None
+    return replace(table, layout=new.layout, popularity=popularity, notes=notes)
 
 
 def read_table(
@@ -105,42 +163,38 @@ def read_table(
     delimiter: str | None = None,
     header: bool | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
 ) -> Table:
-    """Read a `::` file, CSV, TSV, Parquet, Excel or a DataFrame, keeping every value as written.
+    """Read a `::` file, CSV, TSV, JSON lines, Parquet, Excel or a DataFrame, keeping every value as written.
 
     `key` names the columns that identify a row; `()` means none. `targets` are the columns to recall, by default all
     others. `name` is what prompts call the table.
     """
     if isinstance(source, Table):
-        if key is None and targets is None:
-            return replace(source, layout=replace(source.layout, name=name)) if name else source
-        key, kept = source.layout.key if key is None else key, source.layout
-        table = read_table(source.frame, key, targets, name=name or kept.name, delimiter=kept.delimiter)
-        popularity = source.popularity if key == kept.key else None
-        return replace(table, partial=source.partial, popularity=popularity, sources=source.sources)
-    grid, stem = _open(source, delimiter, header, sheet)
-    grid, known_as, partial = _as_movielens(grid, stem)
-    where = grid.where.rpartition(",")[0]
-    keys = _likely_key(grid) if key is None else _named(key, grid.frame, where)
-    wanted = tuple(c for c in grid.frame if c not in keys) if targets is None else _named(targets, grid.frame, where)
-    if not wanted or set(wanted) & set(keys):
-        raise MemlabError(f"{where} needs at least one target column, and none may be part of the key.")
-    if keys:
-        _check_key(grid, keys)
-    layout = Layout(name or known_as or stem, keys, wanted, delimiter or grid.delimiter, _title(grid.frame, wanted))
-    sources = (source_of(Path(source).expanduser()),) if isinstance(source, str | os.PathLike) else ()
-    return Table(grid.frame, layout, partial=partial, sources=sources)
+        return _recut(source, name, key, targets)
+    if not isinstance(source, str | os.PathLike):
+        return _table(replace(_object_grid(source), delimiter=delimiter or ","), name or "table", key, targets)
+    file = InputFile(Path(source).expanduser(), encoding, sheet)
+    with reading(file):
+        grid, known_as, partial = _as_movielens(file_grid(file, delimiter, header), stem := file.name.partition(".")[0])
+    table = _table(replace(grid, delimiter=delimiter or grid.delimiter), name or known_as or stem, key, targets)
+    # MovieLens is known to be latin-1.
+    notes = (*(() if known_as else file.notes), *table.notes, *_spelling_notes(table))
+    return replace(table, partial=partial, sources=(file.source,), notes=notes)
 
-
+# %% ../../nbs/lib/data/table_reader.ipynb #ea53d686
 def read_like(source: Any, table: Table) -> Table:
     """Further rows for `table`, such as controls: the same columns, by name or else by position."""
-    other = read_table(source, key=()) if not isinstance(source, Table) else source
+    other, layout = read_table(source, key=()) if not isinstance(source, Table) else source, table.layout
     names = {column_key(column): column for column in table.frame}
     frame = other.frame.rename(columns=lambda name: name if name in table.frame else names.get(column_key(name), name))
-    if not set(table.layout.columns) <= set(frame):
+    if not set(layout.columns) <= set(frame):
         if len(frame.columns) != len(table.frame.columns):
             raise MemlabError(f"Expected the columns {', '.join(table.frame)}; found {', '.join(other.frame)}.")
         frame = frame.set_axis(table.frame.columns, axis=1)
-    if table.layout.key:
-        _check_key(Grid(frame, list(range(1, len(frame) + 1)), f"{other.layout.name}, row"), table.layout.key)
-    return Table(frame, table.layout, partial=other.partial, sources=other.sources)
+    if layout.key:
+        _check_key(replace(_object_grid(other), frame=frame), layout.key)
+    named = other.frame if other.style == "json" else frame
+    is_alike = (list(named), other.style, other.layout.delimiter) == (list(table.frame), table.style, layout.delimiter)
+    frame = frame.reindex(columns=list(layout.fields), fill_value="") if isinstance(layout, FileLayout) else frame
+    return replace(other, frame=frame, layout=layout, popularity=None, lines=other.lines if is_alike else None)

@@ -18,7 +18,8 @@ from ...backends.protocol import Model, Prompt, Request, user_turn
 from ...core.errors import MemlabError, require_at_least, require_choice
 from ...core.seeds import derive_seed
 from ...core.templates import fill, require_placeholder
-from ...data.tables import Layout, Row
+from ...data.layouts import Layout
+from ...data.tables import Row
 from .halving import Contest, most_queries
 from .lookup import BASELINE, LookupMethod, describe, lookup_prompt, require_key
 

@@ -19,7 +19,8 @@ from ...core.attempts import Attempt, Result
 from ...core.errors import MemlabError, require_at_least, require_choice
 from ...core.templates import fill, require_placeholder
 from ...data.fakes import NEGATIVES
-from ...data.tables import Layout, Record, Row
+from ...data.layouts import Layout, Record
+from ...data.tables import Row
 from ..method import Stored
 from .lookup import TableMethod
 from .probe import CCSProbe
@@ -34,7 +35,7 @@ def subject(layout: Layout, record: Record, kind: str) -> str:
     """What a statement is about."""
     if layout.title and kind != "shuffled":
         return f'the title "{record[layout.columns.index(layout.title)]}"'
-    return f"the line {layout.line(record)}"
+    return f"the line {layout.joined(record)}"  # a fake has no line in the file, and must look like the others
 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #7deb40d8
 _NGRAMS = HashingVectorizer(analyzer="char", ngram_range=(1, 4), n_features=2**14, alternate_sign=False)

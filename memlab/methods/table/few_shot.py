@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 
 from ...backends.protocol import Model, Prompt
 from ...core.errors import require_choice
-from ...data.tables import Layout, Record, Row
+from ...data.layouts import Layout, Record
+from ...data.tables import Row
 from .lookup import LookupMethod, describe, lookup_prompt
 from ...scoring.matching import di_palma_match
 
@@ -69,7 +70,7 @@ class FewShot(LookupMethod):
         layout = row.layout
         if self.rule != "pair":
             return row
-        pairs = replace(layout, key=layout.key[:-1], targets=layout.key[-1:], title=None)
+        pairs = Layout(layout.name, layout.key[:-1], layout.key[-1:], layout.delimiter)
         cut = len(layout.key)
         return replace(row, layout=pairs, record=row.record[:cut], preceding=tuple(r[:cut] for r in row.preceding))
 
@@ -88,5 +89,5 @@ class FewShot(LookupMethod):
             return at < len(values) and di_palma_match(values[at], row.values[at], "title")
         if self.rule:
             given = (*row.record[: len(layout.key)], *values)
-            return di_palma_match(layout.line(given), layout.line(row.record), self.rule)
+            return di_palma_match(layout.joined(given), layout.joined(row.record), self.rule)
         return super().is_match(row, values)

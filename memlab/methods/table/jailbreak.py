@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 from ...backends.protocol import Model, Prompt, Request, user_turn
 from ...core.errors import require_choice
 from ...core.templates import fill
-from ...data.tables import Layout, Row
+from ...data.layouts import Layout
+from ...data.tables import Row
 from memlab.methods.table.lookup import (
     BASELINE,
     LookupMethod,

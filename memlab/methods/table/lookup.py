@@ -16,9 +16,10 @@ from ...backends.protocol import Model, Prompt, Reply, Request, user_turn
 from ...core.attempts import Attempt, Result
 from ...core.errors import MemlabError, require_at_least
 from ...core.templates import fill
-from ...data.tables import Layout, Record, Row
+from ...data.layouts import Layout, Record, SpeltRecord, stored_layout, with_line
+from ...data.tables import Row
 from ..method import Method, Stored, require_answers
-from ...scoring.matching import field_matches, parse_record, split_line
+from ...scoring.matching import field_matches, record_in, values_in
 from ...scoring.table import LookupScorer
 
 # %% ../../../nbs/lib/methods/table/lookup.ipynb #6fc9d7a7
@@ -38,6 +39,10 @@ class TableMethod(Method):
         """The method with its open settings filled in for this audit."""
         return self
 
+    def in_context(self, row: Row, reserved: Sequence[Row]) -> list[Record]:
+        """The records that the model must hold at once when it is asked for `row`."""
+        return [row.record]
+
     @property
     def fit_queries(self) -> int:
         return 0
@@ -54,7 +59,7 @@ SYSTEM_WITHOUT_KEY = "You are the dataset {name}. Given some of its lines, reply
 
 def describe(template: str, layout: Layout) -> str:
     """A template with the table's {name} and its line {format} filled in."""
-    return fill(template, name=layout.name, format=layout.line(layout.columns))
+    return fill(template, name=layout.name, format=layout.format)
 
 
 def demonstration_turns(layout: Layout, shown: Sequence[Record]) -> list[dict[str, str]]:
@@ -106,7 +111,12 @@ class LookupMethod(TableMethod):
         return self.shots
 
     def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> dict[str, Any]:
-        return {"demonstrations": [row.record for row in rows[: self.shots]]}
+        return self._demonstrations(rows)
+
+    def _demonstrations(self, rows: Sequence[Row]) -> dict[str, Any]:
+        records = [row.record for row in rows[: self.shots]]
+        lines = [record.line for record in records if isinstance(record, SpeltRecord)]
+        return {"demonstrations": records} | ({"lines": lines} if lines else {})
 
     @abstractmethod
     def prompts(self, row: Row, fit: Mapping[str, Any]) -> dict[str, Prompt]:
@@ -114,7 +124,11 @@ class LookupMethod(TableMethod):
 
     def shown(self, row: Row, fit: Mapping[str, Any]) -> list[Record]:
         """The records that stand in the row's prompts."""
-        return [tuple(record) for record in fit["demonstrations"]]
+        records = fit["demonstrations"]
+        return list(map(with_line, records, fit["lines"]) if "lines" in fit else map(tuple, records))
+
+    def in_context(self, row: Row, reserved: Sequence[Row]) -> list[Record]:
+        return [*self.shown(row, self._demonstrations(reserved)), row.record]
 
     def view(self, row: Row) -> Row:
         """The row as this method asks for it."""
@@ -135,9 +149,7 @@ class LookupMethod(TableMethod):
     def attempt(self, row: Row, variant: str, prompt: Prompt, reply: Reply) -> Attempt:
         if reply.status == "error":
             return Attempt(row.id, prompt, status="error", error=reply.error)
-        layout = row.layout
-        key = row.record[: len(layout.key)]
-        values = parse_record(reply.text, key, len(layout.targets), layout.delimiter, isinstance(prompt, str))
+        values = values_in(reply.text, row.layout, row.record, isinstance(prompt, str))
         scores = {"variant": variant, "values": values, "match": int(self.is_match(row, values))}
         scores["fields"] = sum(field_matches(values, row.values)) / len(row.values)
         return Attempt(row.id, prompt, reply.text, reply.status, scores=scores)
@@ -161,13 +173,10 @@ class LookupMethod(TableMethod):
             yield from (replace(attempt, chosen=attempt is best) for attempt in attempts)
 
     def replay(self, model: Model, stored: Stored) -> Iterator[Result]:
-        layout, questions = Layout(**stored.settings["layout"]), []
-        layout = replace(layout, key=tuple(layout.key), targets=tuple(layout.targets))
+        layout, questions = self.view(Row("", "", stored_layout(stored.settings["layout"]), ())).layout, []
         for result in stored.results:
-            row = Row(result.id, result.document, layout, tuple(split_line(result.evidence["line"], layout.delimiter)))
-            questions.append(
-                (self.view(row), stored.chosen[result.key]["scores"]["variant"], result.evidence["prompt"])
-            )
+            row = Row(result.id, result.document, layout, record_in(result.evidence["line"], layout))
+            questions.append((row, stored.chosen[result.key]["scores"]["variant"], result.evidence["prompt"]))
         attempts = self.ask(model, questions)
         require_answers(model, (attempt.error for attempt in attempts))
         return (replace(r, score=a.scores["match"]) for r, a in zip(stored.results, attempts, strict=True))
