@@ -10,8 +10,8 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
+from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -135,9 +135,6 @@ class OpenAIModel(Model):
         return Reply("", "error", said)
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        pool = ThreadPoolExecutor(self._concurrency)
-        try:
-            calls = {pool.submit(self._call, request): index for index, request in enumerate(requests)}
-            yield from ((calls[call], call.result()) for call in as_completed(calls))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        # An executor's threads are waited for at exit, so Ctrl-C would hang for as long as the server does.
+        with ThreadPool(min(self._concurrency, len(requests))) as pool:
+            yield from pool.imap_unordered(lambda index: (index, self._call(requests[index])), range(len(requests)))

@@ -61,5 +61,7 @@ def main() -> None:
         sys.exit(f"memlab: {shared.printable(str(error)) or first_line(error)}")
     except SystemExit as ended:
         if ended.code == 128 + signal.SIGINT:
-            print("memlab: interrupted. An audit keeps its finished work; run it again to go on.", file=sys.stderr)
+            print(
+                "memlab: interrupted. An audit keeps its finished work; the same command resumes it.", file=sys.stderr
+            )
         raise
