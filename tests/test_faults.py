@@ -99,3 +99,20 @@ def test_a_damaged_file_of_a_run_is_named(tokenizer, tmp_path, name):
     (tmp_path / name).write_bytes(data[:20] + b"\0" * 9 + data[29:])
     with pytest.raises(MemlabError, match=f"{name}.* is damaged"):
         len(memlab.open_run(tmp_path).attempts)
+
+
+@pytest.mark.parametrize("has_hash", [True, False], ids=["new folder", "older folder"])
+@pytest.mark.parametrize("damage", ["{}", '{"demonstrations": [["1", "Ti', "[1]"])
+def test_a_damaged_fit_is_named_with_the_way_out(tmp_path, damage, has_hash):
+    def audit_rows(limit):
+        model = ScriptedModel(lambda request: "")
+        return memlab.audit_table(model, memlab.lab_table("items"), out=tmp_path, limit=limit, progress=False)
+
+    learnt, fit = audit_rows(2).fits, tmp_path / "fits" / "few-shot.json"
+    fit.write_text(damage)
+    if not has_hash:
+        fit.with_suffix(".hash").unlink()
+    with pytest.raises(MemlabError, match="few-shot.json is damaged. Delete it"):
+        audit_rows(3)
+    fit.unlink()
+    assert audit_rows(3).fits == learnt

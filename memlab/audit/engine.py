@@ -27,6 +27,7 @@ from ..core.evidence import COMMAND, Source
 from ..core.wording import plural
 from ..methods.method import Method
 from ..report.run import Run
+from ..runs.fits import read_fit, write_fit
 from ..runs.folder import Ledger, RunFolder
 from ..scoring.scorer import Answered
 
@@ -173,11 +174,10 @@ def _fits(audit: Audit, folder: RunFolder) -> tuple[dict[str, Any], Counter[str]
     fits: dict[str, Any] = {}
     cost: Counter[str] = Counter()
     for method in audit.methods if audit.fit else ():
-        name = f"fits/{method.name}.json"
-        if audit.fit and folder.read_json(name) is None:
+        if audit.fit and read_fit(folder, method.name) is None:
             with metered(audit.models, cost):
-                folder.write_json(name, audit.fit(method))
-        fits[method.name] = folder.read_json(name)
+                write_fit(folder, method.name, audit.fit(method))
+        fits[method.name] = read_fit(folder, method.name)
     return fits, cost
 
 

@@ -25,6 +25,7 @@ from .page import Page, render
 from .provenance import provenance
 from .summary import compare_methods
 from .views.view import View, measures_of
+from ..runs.fits import read_fit
 from ..runs.folder import VERDICTS_FILE, RunFolder
 from ..verdicts.judging import item_table, judge, with_verdicts
 from ..verdicts.rule import Measured, Verdict
@@ -126,7 +127,7 @@ class Run:
     @cached_property
     def fits(self) -> Json:
         """What each method learnt from the reserved rows: demonstrations, ranked prompts or probes."""
-        stored = {name: self._folder.read_json(f"fits/{name}.json") for name in self.manifest["methods"]}
+        stored = {name: read_fit(self._folder, name) for name in self.manifest["methods"]}
         return {name: fit for name, fit in stored.items() if fit is not None}
 
     @cached_property
