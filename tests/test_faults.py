@@ -6,6 +6,7 @@ import signal
 import sqlite3
 from contextlib import closing, contextmanager
 
+import pandas as pd
 import pytest
 from conftest import run_memlab, write_documents
 
@@ -116,3 +117,11 @@ def test_a_damaged_fit_is_named_with_the_way_out(tmp_path, damage, has_hash):
         audit_rows(3)
     fit.unlink()
     assert audit_rows(3).fits == learnt
+
+
+def test_line_ends_in_an_id_survive_the_run_folder(tokenizer, tmp_path):
+    names = ["a\rb", "a\r\nb", "a\nb", "a\u2028b"]
+    documents = {name: document.text for name, document in zip(names, DOCUMENTS, strict=False)}
+    model = ScriptedModel(lambda request: "", tokenizer)
+    memlab.audit_text(model, documents, None, "prefix", tmp_path, length=30, progress=False)
+    assert memlab.open_run(tmp_path).items.id.tolist() == pd.read_csv(tmp_path / "items.csv").id.tolist() == sorted(names)

@@ -6,10 +6,11 @@
 __all__ = ['as_csv', 'spreadsheet_safe', 'rows_of', 'judged', 'Run', 'open_run']
 
 # %% ../../nbs/lib/report/run.ipynb #f81730d8
+import csv
 import os
 import re
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import pandas as pd
@@ -38,7 +39,9 @@ _FORMULA = re.compile(r'\A(?=[\t\r])|(?:\A|(?<=[;\t\r\n]))(?=[ "]*[=+@-])')
 
 def as_csv(frame: pd.DataFrame) -> str:
     """A CSV file in which no text starts like a formula."""
-    return spreadsheet_safe(frame).to_csv(index=False, lineterminator="\n")
+    write = partial(spreadsheet_safe(frame).to_csv, index=False, lineterminator="\n")
+    # Before Python 3.13, csv leaves a carriage return unquoted, and it then ends the row.
+    return write(quoting=csv.QUOTE_NONNUMERIC) if "\r" in (text := write()) else text
 
 
 def spreadsheet_safe(frame: pd.DataFrame) -> pd.DataFrame:
