@@ -11,7 +11,7 @@ import memlab
 from memlab import Document, MemlabError
 from memlab.scoring.overlap import split_words
 
-TEXT = st.text(st.characters(tokenization="utf-8", exclude_characters="\0\r\ufeff"), min_size=1).filter(str.strip)
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1).filter(str.strip)
 
 
 @given(texts=st.lists(TEXT, min_size=1, max_size=4), delimiter=st.sampled_from(",;\t"))

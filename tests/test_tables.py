@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import memlab
 from memlab import MemlabError
+from memlab.data.layouts import Layout
 from memlab.data.movielens import download_movielens
-from memlab.data.tables import Layout
 from memlab.scoring.matching import field_matches, normalise, parse_record
 
-VALUE = st.text(st.characters(tokenization="utf-8", exclude_characters="\0\r\ufeff"), max_size=8)
+VALUE = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), max_size=8)
 PLAIN = st.text("ab1 .,;|'\"é", min_size=1, max_size=8).map(str.strip).filter(bool)
 
 

@@ -21,6 +21,7 @@ from ..data.table_reader import read_like, read_table
 from ..data.tables import Record, Row, Table, reserve_rows
 from ..methods.choosing import Wanted, choose_methods
 from ..methods.table.lookup import TableMethod
+from ..methods.table.overlong import tokens_if_overlong, why_overlong
 from ..report.run import Run
 from ..scoring.matching import normalise
 from ..scoring.table import TableContext
@@ -45,7 +46,7 @@ def _with_fakes(
 
 # %% ../../nbs/lib/audit/table.ipynb #4429f0fb
 def _warnings(tables: Mapping[str, Table], groups: Mapping[str, Sequence[Row]]) -> Iterator[str]:
-    yield from dict.fromkeys(table.partial for table in tables.values() if table.partial)
+    yield from dict.fromkeys(note for table in tables.values() for note in (table.partial, *table.notes) if note)
     if "control" not in tables:
         return
     if shared := set(tables["target"].records) & set(tables["control"].records):
@@ -99,11 +100,23 @@ def audit_table(
             f"The table has {plural(len(table), 'row')}, and the method learns from {wanted}: none is left."
         )
     groups = {"target": scored} | {g: reserve_rows(tables[g], 0, seed, limit)[1] for g in tables if g != "target"}
+    reserved = [row for row in reserved if not tokens_if_overlong(victim, row.layout, [row.record])]
+    skipped = [
+        (g, row, why) for g in groups for row in groups[g] if (why := why_overlong(victim, methods, row, reserved))
+    ]
+    unfit = {(group, row.id) for group, row, _ in skipped}
+    groups = {group: [row for row in rows if (group, row.id) not in unfit] for group, rows in groups.items()}
+    overlong = [
+        f"{plural(len(skipped), 'row')} cannot be tested, such as {row.id!r}: {why}." for _, row, why in skipped[:1]
+    ]
+    if not groups["target"]:
+        raise MemlabError(f"{overlong[0]} Name shorter --targets.")
     kinds = list(dict.fromkeys(kind for each in methods for kind in each.fakes))
     learnt_from = {row.record for row in reserved}
     reserved = _with_fakes(reserved, table, list(learnt_from), absent_train, kinds, seed)
     for group, own in tables.items():
         pool = [record for record in own.records if record not in learnt_from] if kinds else []
+        pool = [record for record in pool if not tokens_if_overlong(victim, own.layout, [record])]
         groups[group] = _with_fakes(groups[group], own, pool, absent_test, kinds, seed)
 
     def fit(each: TableMethod) -> dict[str, Any]:
@@ -122,6 +135,7 @@ def audit_table(
         inputs={group: own.sources for group, own in tables.items()},
         fit=fit,
         fit_queries=sum(each.fit_queries for each in methods),
-        warnings=list(_warnings(tables, groups)),
+        skipped=skipped,
+        warnings=[*overlong, *_warnings(tables, groups)],
     )
     return run_audit(audit, out, pacing)
