@@ -124,4 +124,6 @@ def test_line_ends_in_an_id_survive_the_run_folder(tokenizer, tmp_path):
     documents = {name: document.text for name, document in zip(names, DOCUMENTS, strict=False)}
     model = ScriptedModel(lambda request: "", tokenizer)
     memlab.audit_text(model, documents, None, "prefix", tmp_path, length=30, progress=False)
-    assert memlab.open_run(tmp_path).items.id.tolist() == pd.read_csv(tmp_path / "items.csv").id.tolist() == sorted(names)
+    assert (
+        memlab.open_run(tmp_path).items.id.tolist() == pd.read_csv(tmp_path / "items.csv").id.tolist() == sorted(names)
+    )
