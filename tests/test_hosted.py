@@ -1,12 +1,15 @@
 """The OpenAI-compatible backend against a scripted server on loopback."""
 
 import json
+import signal
+import subprocess
 import threading
 import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from conftest import SMALL_MODEL
+from conftest import MEMLAB, ROOT, SMALL_MODEL
 
 import memlab
 from memlab.backends.protocol import user_turn
@@ -177,3 +180,21 @@ def test_a_server_that_is_down_ends_the_run_early(server, tmp_path):
     with pytest.raises(memlab.MemlabError, match="20 failures in a row"):
         audit(server.model(lambda body: fails(500)), tmp_path / "run", count=60)
     assert len(server.seen) == 20
+
+
+def test_ctrl_c_stops_within_seconds_while_the_server_hangs(server, tmp_path):
+    asked, released = threading.Event(), threading.Event()
+    server.script = lambda body: (asked.set(), released.wait(), says("late"))[-1]
+    model = ["--model", "openai:hosted", "--base-url", f"http://127.0.0.1:{server.server_port}/v1"]
+    command = [*MEMLAB, "audit-table", ROOT / "data/catalogue/items.csv", *model, "--out", tmp_path]
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible) as process:
+        try:
+            assert asked.wait(120)
+            process.send_signal(signal.SIGINT)
+            said = process.communicate(timeout=5)[1]
+        finally:
+            process.kill()
+            released.set()
+    assert process.returncode == 130 and "the same command resumes it" in said and "Traceback" not in said
+    assert json.loads((tmp_path / "manifest.json").read_text())["status"] == "interrupted"

@@ -10,9 +10,11 @@ import sys
 import zipfile
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow.parquet import write_table
 
 import memlab
 from memlab import Document, MemlabError
@@ -125,6 +127,18 @@ def test_inputs_past_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_p
     causes = dict.fromkeys(["huge.dat", "bomb.jsonl.gz", "bomb.xlsx"], "over 1 GiB")
     causes |= {"long.txt": "10,000,000 characters", "deep.json": "100 deep", "deep.jsonl": "100 deep"}
     causes["/dev/zero"] = "a device"
+    (tmp_path / "lines.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}\n' * 2**20) * 60)
+    (tmp_path / "lines.jsonl").write_text('"a"\n' * 5_000_001)
+    causes |= {"lines.jsonl.gz": "100 times its size", "lines.jsonl": "5,000,000 records"}
+    copies = pa.DictionaryArray.from_arrays([0] * 50_000, ["tide " * 20_000])
+    bombs = {
+        "text": copies,
+        "nested": pa.ListArray.from_arrays([0, len(copies)], copies),
+        "rows": pa.nulls(2**23, "int8"),
+    }
+    for name, column in bombs.items():
+        write_table(pa.table({"text": column}), tmp_path / f"{name}.parquet", compression="zstd", store_schema=False)
+        causes[f"{name}.parquet"] = "100 times its size" if name == "rows" else "over 1 GiB"
     command, environment = [sys.executable, "-c", CAPPED, *causes], os.environ | {"OMP_NUM_THREADS": "1"}
     said = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).splitlines()
     assert all(name in line and cause in line for (name, cause), line in zip(causes.items(), said, strict=True))

@@ -56,7 +56,7 @@ def test_only_the_targets_are_marked_and_the_finding_replays(tmp_path):
     assert run.items.groupby("group").match.mean().to_dict() == {"target": 1, "control": 0}
     assert [name for name in run.items if name.startswith("match_")] == ["match_due"]
     assert any(str(prompt).endswith('{"id": "50",') for prompt in run.attempts.prompt)
-    assert memlab.replay(run, knowing(lines)).holds
+    assert memlab.replay(run, knowing(lines)).holds.tolist() == [True] * 11
 
 
 def test_a_key_after_its_targets_is_named_as_the_cause(tmp_path):

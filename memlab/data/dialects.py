@@ -85,7 +85,9 @@ def likely_delimiter(text: str) -> str:
     share, width = _regularity(text, _SPACES)
     columns = zip(*[row for row in _first_rows(text, _SPACES) if len(row) == width][1:], strict=True)
     has_numbers = any(all(re.fullmatch(r"[-+]?[\d.]+", value) for value in column) for column in columns)
-    return " " if has_numbers and share > 0.7 > _regularity(text, best)[0] else best.delimiter
+    rival_share, rival_width = _regularity(text, best)
+    is_better = share > 0.7 > rival_share or (share > max(rival_share, 0.7) and width > rival_width)
+    return " " if has_numbers and is_better else best.delimiter
 
 # %% ../../nbs/lib/data/dialects.ipynb #09a01e5a
 def _swallowing_line(text: str, delimiter: str) -> int | None:

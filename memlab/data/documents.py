@@ -19,13 +19,13 @@ from typing import Any, TypeAlias
 from ..core.errors import MemlabError
 from ..core.evidence import Source
 from ..core.seeds import digest
-from .chats import BadRecord
 from .files import InputFile, column_key
 from .gutenberg import book_range
 from .limits import reading, require_length
 from .publications import PUBLICATIONS, WEB_PAGES, read_sections
 from memlab.data.record_files import (
     RECORD_KINDS,
+    BadRecord,
     Located,
     NoTextColumn,
     columns_named,
@@ -142,8 +142,8 @@ def _text(record: Mapping[Any, Any], where: str, chosen: str | None) -> str:
 
 def _document(record: Any, where: str, text: str | None, name: str | None, domain: str | None) -> Document:
     """A record as a document, which may still lack an id. The last three arguments name columns."""
-    if isinstance(record, MemlabError):
-        raise record
+    if isinstance(record, BadRecord):
+        raise MemlabError(f"{where} {record}.")
     if isinstance(record, Mapping):
         content = _text(record, where, text)
         record = Document(label_in(record, where, name, "id"), content, label_in(record, where, domain, "domain"))

@@ -16,10 +16,12 @@ from .dialects import SAMPLE_ROWS, Numbered
 _NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
 _YEAR = re.compile(r"\s*(18|19|20)\d\d\s*")
 _MISSING = re.compile(r"\s*(|n/?a|nan|null|none|unknown|missing|[-?.])\s*", re.IGNORECASE)
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 Cells = Sequence[str]
 
 
 def _columns_of_numbers(rows: Sequence[Cells]) -> set[int]:
+    rows = [row for row in rows if not _TOTAL.fullmatch(row[0])]
     columns = ([value for value in column if not _MISSING.fullmatch(value)] for column in zip(*rows, strict=False))
     return {at for at, column in enumerate(columns) if column and all(map(_NUMBER.fullmatch, column))}
 
@@ -75,9 +77,6 @@ def header_position(rows: Sequence[Cells]) -> int:
     return first
 
 # %% ../../nbs/lib/data/headers.ipynb #088d5ba6
-_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
-
-
 def _is_units(row: Cells, below: Sequence[Cells]) -> bool:
     filled = {at for at, value in enumerate(row) if value.strip()}
     return 0 not in filled and bool(filled) and filled <= _words_over_numbers(row, below)

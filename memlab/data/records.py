@@ -20,10 +20,11 @@ from ..core.errors import MemlabError
 from ..core.evidence import Source
 from ..core.seeds import digest
 from ..core.wording import plural
-from .chats import CHAT_COLUMNS, ROLES, BadRecord, Message, entry, is_chat, messages_in, unpacked
+from .chats import CHAT_COLUMNS, ROLES, Message, entry, is_chat, messages_in, unpacked
 from .files import InputFile
 from .limits import DOCUMENT_CHARACTERS, reading
 from memlab.data.record_files import (
+    BadRecord,
     Located,
     columns_named,
     file_records,
@@ -153,10 +154,8 @@ def shaped(record: Mapping[Any, Any], shape: Shape, name: str = "") -> DatasetRe
 
 # %% ../../nbs/lib/data/records.ipynb #5b9f3947
 def _sound(raw: Any, where: str, fields: Shape | None, id_column: str | None) -> DatasetRecord:
-    if isinstance(raw, MemlabError):
-        raise BadRecord(
-            str(raw).removeprefix(where).replace(": ", " has ", str(raw).startswith(f"{where}:")).strip(" .")
-        )
+    if isinstance(raw, BadRecord):
+        raise raw
     if isinstance(raw, DatasetRecord):
         return raw
     raw = {"text": raw} if isinstance(raw, str) else {"messages": raw} if is_chat(raw) else raw
@@ -233,14 +232,12 @@ def read_records(
     names = [*shape, *needed_columns(shape)] if shape else needed_columns(*_SHAPES)
     records = _collected(_located(source, files, names), shape, id_column)
     if not records:
-        why = (
-            " {} {}. Name the fields with --fields (fields= in Python).".format(*records.skipped[0])
-            if records.skipped
-            else ""
-        )
-        raise MemlabError(
-            f"{source if isinstance(source, str | os.PathLike) else 'The input'} holds no usable record.{why}"
-        )
+        name = source if isinstance(source, str | os.PathLike) else "The input"
+        why = [
+            f"{where} {fault}. Name the fields with --fields (fields= in Python)."
+            for where, fault in records.skipped[:1]
+        ]
+        raise MemlabError(" ".join([f"{name} holds no usable record.", *why]))
     records.sources = [file.source for file in files]
     records.notes = [note for file in files for note in file.notes]
     records.notes += [skipped_note(records.skipped)] if records.skipped else []
