@@ -126,6 +126,7 @@ def parse_json(text: str, where: str, **options: Any) -> Any:
         pass
     except ValueError as error:
         at = getattr(error, "pos", 0)
+        said = first_line(error) if "\n" in text else getattr(error, "msg", first_line(error))
         near = " ".join(text[max(at - 12, 0) : at + 12].split())
-        raise MemlabError(f"{where} is not valid JSON near {near!r}: {first_line(error)}.") from error
+        raise MemlabError(f"{where} is not valid JSON near {near!r}: {said}.") from error
     raise MemlabError(f"{where} nests lists or objects more than {NESTING} deep.")

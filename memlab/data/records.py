@@ -179,6 +179,13 @@ def skipped_note(skipped: Sequence[tuple[str, str]]) -> str:
     return f"Left out {plural(len(skipped), 'bad record')}: {named}{'; and more' * (len(skipped) > 3)}."
 
 
+def _padding_notes(records: Iterable[DatasetRecord]) -> list[str]:
+    """A space at one end may be the joint of a prompt and its completion. At both ends it is padding."""
+    fields = ((record.id, name, text) for record in records for name, text in record.fields.items())
+    padded = next(((own, name) for own, name, text in fields if text[:1] == " " == text[-1:]), None)
+    return [f"The {padded[1]!r} of {padded[0]!r} has spaces around it, which are kept as written."] if padded else []
+
+
 def _collected(located: Iterable[Located], fields: Shape | None, id_column: str | None) -> Records:
     records, taken, unnamed = Records(), set(), Counter[str]()
     for where, raw in located:
@@ -241,5 +248,6 @@ def read_records(
     records.sources = [file.source for file in files]
     records.notes = [note for file in files for note in file.notes]
     records.notes += [skipped_note(records.skipped)] if records.skipped else []
+    records.notes += _padding_notes(records)
     records.notes += typography_notes(((record.id, record.text) for record in records), "record")
     return records

@@ -17,7 +17,7 @@ import pandas as pd
 from ..core.errors import MemlabError
 from .dialects import SAMPLE_ROWS, Dialect, Numbered, delimited_text, dialect_of, likely_delimiter
 from .files import InputFile, lines_of
-from .headers import data_rows, header_notes, header_position, is_header
+from .headers import data_rows, header_notes, header_position, is_header, title_length
 from .layouts import json_cells
 from .record_files import JSON_KINDS, is_json_lines, json_list, tidy
 from .typed_files import WORKBOOKS, read_parquet, spelt, workbook_rows
@@ -66,7 +66,9 @@ def _grid(file: InputFile, rows: Iterable[Numbered], unit: str, header: bool | N
         given = [name.strip() for name in cells[start]]
         rows = data_rows(chain(top[start + 1 :], rows), f"{file.name}, {unit}", notes)
     else:
-        given, rows = [""] * Counter(map(len, cells)).most_common(1)[0][0], chain(top, rows)
+        if start := title_length(cells):
+            notes.append(f"{file.name}, {unit} {top[start][0]} was taken as the first row, below a title.")
+        given, rows = [""] * Counter(map(len, cells)).most_common(1)[0][0], chain(top[start:], rows)
     return Grid(*_filled(rows, given, where), where, has_header=header, notes=notes)
 
 

@@ -104,20 +104,28 @@ def _order_notes(table: Table) -> Iterator[str]:
             "spell rows as the file does. Name --targets that follow it, or pass --key none."
         )
 
-# %% ../../nbs/lib/data/table_reader.ipynb #869597ed
-_RESPELT = re.compile(
-    r"\d{1,2}[/.]\d{1,2}[/.]\d{4}|\d{4}/\d\d?/\d\d?|\d\d? [A-Za-z]{3} \d{4}"
-    r"|-?\d[\d.\s]*,[\d,]*\d(\.\d+)?|-?[\d.]+E[-+]\d\d|[\d.]*[０-９][\d.．]*"
-)
+# %% ../../nbs/lib/data/table_reader.ipynb #a841041c
+_RESPELT = {
+    "dates in a local form": r"^(\d\d?[/.]\d\d?[/.]\d{4}|\d{4}/\d\d?/\d\d?|\d\d? [A-Za-z]{3} \d{4})$",
+    "numbers in a local form": r"^-?(\d[\d.\s]*,[\d,]*\d(\.\d+)?|[\d.]+E[-+]\d\d)$",
+    "accents stored apart from their letters": "[A-Za-z][\u0300-\u036f]",
+    "no-break spaces": "\xa0",
+    "full-width letters or digits": "^[\uff01-\uff5e.]*[\uff10-\uff5a]$",
+}
 
 
-def _spelling_notes(table: Table) -> Iterator[str]:
-    values = ((name, value) for name in table.frame for value in table.frame[name][:200])
-    if found := next(((name, value) for name, value in values if _RESPELT.fullmatch(value)), None):
-        yield (
-            f"The column {found[0]!r} holds values such as {found[1]!r}, which are matched as they are spelt. "
-            "If a spreadsheet saved this file again, audit the original."
-        )
+def _respelling(name: str, values: Sequence[str]) -> str | None:
+    if values and all(re.fullmatch(r"-?\d+\.0", value) for value in values):
+        return "whole numbers with a decimal point"
+    if values and re.search(r"(?i)date|day", name) and all(re.fullmatch(r"[2-5]\d{4}", value) for value in values):
+        return "dates as a spreadsheet's serial numbers"
+    return next((what for what, form in _RESPELT.items() if any(re.search(form, value) for value in values)), None)
+
+
+def _spelling_notes(table: Table) -> list[str]:
+    found = ((name, _respelling(name, list(filter(None, table.frame[name][:200])))) for name in table.frame)
+    advice = "Prompts spell them so; if a program has saved this file again, audit the original."
+    return [f"The column {name!r} holds {what}. {advice}" for name, what in found if what][:1]
 
 # %% ../../nbs/lib/data/table_reader.ipynb #5cb76c94
 def _object_grid(source: Any) -> Grid:
