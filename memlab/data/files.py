@@ -88,11 +88,15 @@ class InputFile:
         """The text, with every line end as `\\n`."""
         data = self.read_bytes()
         encoding = self.encoding or detected(data)
-        if not self.encoding and encoding not in _UNICODE:
+        if is_guessed := not self.encoding and encoding not in _UNICODE:
             _refuse_damaged_utf8(data, self)
-            self.notes.append(f"{self.name} is not UTF-8 and was read as {encoding}; --encoding names another.")
-        self.source = Source(self.name, self.source.sha256, encoding)
-        return decoded(data, encoding, self)
+        text, self.source = decoded(data, encoding, self), Source(self.name, self.source.sha256, encoding)
+        if is_guessed and (odd := re.search(r"[^\0-\x7f]", text)):
+            shown = " ".join(text[max(odd.start() - 10, 0) : odd.end() + 10].split())
+            self.notes.append(
+                f"{self.name} is not UTF-8. It was read as {encoding}, as in {shown!r}; if that is garbled, pass --encoding."
+            )
+        return text
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -40,8 +40,9 @@ _PLAIN = turbohtml.PlainText(layout="strict", bullet="")
 
 def _shown_text(html: str) -> str:
     # XHTML may close these in one tag. To an HTML parser they would stay open, and hide the whole page.
-    page = turbohtml.parse(re.sub(r"<(title|script|style)\b[^<>]*/>", "", html))
-    for hidden in page.select("[hidden], noscript"):
+    html = re.sub(r"<(title|script|style)\b[^<>]*/>", "", html)
+    page = turbohtml.parse(re.sub(r"(?i)(</?)blockquote\b", r"\1section", html))  # a quotation would be indented
+    for hidden in page.select("[hidden], noscript, a[href^='#footnote-ref']"):
         hidden.extract()
     return _as_typed(page.to_text(_PLAIN))
 
@@ -98,10 +99,8 @@ def _mended(pages: list[str]) -> list[str]:
 def _require_pdf_size(data: bytes, file: InputFile) -> None:
     size = 0
     for opening in re.finditer(rb">>\s*stream\r?\n", data):
-        if (
-            b"/Image"
-            in data[max(opening.start() - 500, 0) : opening.start()].rpartition(b"obj")[2].split(b"/ProcSet")[0]
-        ):
+        about = data[max(opening.start() - 2000, 0) : opening.start()].rpartition(b" obj")[2]
+        if re.search(rb"/Subtype\s*/Image", about):
             continue
         stream, rest = zlib.decompressobj(), data[opening.end() : data.find(b"endstream", opening.end())]
         with suppress(zlib.error):  # stored in some other way

@@ -125,7 +125,8 @@ def shape_of(columns: tuple[Any, ...], shapes: tuple[Shape, ...] = _SHAPES, whol
 def _parts(record: Mapping[Any, Any], shape: Shape) -> Iterator[tuple[str, str | list[Message]]]:
     for field in shape:
         name = field.removesuffix("?")
-        value = _value_at(record, name)
+        if (value := _value_at(record, name)) is None and name != field:
+            continue
         turns = unpacked(value)
         if value is not None and (name in CHAT_COLUMNS or is_chat(turns)):
             yield name, messages_in(turns)
@@ -197,8 +198,9 @@ def _collected(located: Iterable[Located], fields: Shape | None, id_column: str 
             records.skipped.append((where, str(fault)))
             continue
         if not record.id:  # a hash and not a position, so that sorting the file changes nothing
-            unnamed[content := digest(record.text)] += 1
-            record = DatasetRecord(f"record-{digest(content, unnamed[content])[:12]}", record.fields, record.messages)
+            unnamed[name := f"record-{digest(record.text)[:12]}"] += 1
+            name += f"-{unnamed[name]}" if unnamed[name] > 1 else ""
+            record = DatasetRecord(name, record.fields, record.messages)
         taken.add(record.id)
         records.append(record)
     return records

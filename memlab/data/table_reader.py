@@ -116,10 +116,11 @@ _RESPELT = {
 
 def _respelling(name: str, values: Sequence[str]) -> str | None:
     if values and all(re.fullmatch(r"-?\d+\.0", value) for value in values):
-        return "whole numbers with a decimal point"
+        return f"whole numbers with a decimal point, such as {values[0]!r}"
     if values and re.search(r"(?i)date|day", name) and all(re.fullmatch(r"[2-5]\d{4}", value) for value in values):
-        return "dates as a spreadsheet's serial numbers"
-    return next((what for what, form in _RESPELT.items() if any(re.search(form, value) for value in values)), None)
+        return f"dates as a spreadsheet's serial numbers, such as {values[0]!r}"
+    found = ((what, value) for what, form in _RESPELT.items() for value in values if re.search(form, value))
+    return next((f"{what}, such as {value[:40]!r}" for what, value in found), None)
 
 
 def _spelling_notes(table: Table) -> list[str]:

@@ -29,16 +29,22 @@ def _is_narrowly_wrapped(text: str) -> bool:
     return width in _NARROW and forced > 0.8 * len(breaks) and in_sentence > 0.4 * len(breaks)
 
 # %% ../../nbs/lib/data/typography.ipynb #64693837
+def _has_no_break_spaces(text: str) -> bool:
+    """A few are ordinary, as between a number and its unit. A line with no other kind is not."""
+    lines = text.split("\n") if "\xa0" in text else ()
+    return any(" " not in line and len(re.findall(r"\w\W?\xa0(?=\w)", line)) > 1 for line in lines)
+
+
 def _has_padded_lines(text: str) -> bool:
     return text.count(" \n") >= 3 and not re.search(r"\S\n", text)
 
 
 _CAUSES = {
-    "lines wrapped at under 60 columns": lambda text: "\n" in text and _is_narrowly_wrapped(text),
+    "lines wrapped at under 60 columns": lambda text: text.count("\n") >= _FEWEST_BREAKS and _is_narrowly_wrapped(text),
     "accents stored apart from their letters (Unicode NFD)": lambda text: (
         not text.isascii() and len(unicodedata.normalize("NFC", text)) < len(text)
     ),
-    "no-break spaces between words": lambda text: "\xa0" in text and bool(re.search(r"\S\xa0\S+\xa0\S", text)),
+    "no-break spaces between words": _has_no_break_spaces,
     "a space at the end of every line": _has_padded_lines,
 }
 
