@@ -45,7 +45,8 @@ def epub(chapters=CHAPTERS, encrypted="book/font.otf"):
 
 
 def pdf(pages=CHAPTERS, trailer="", padding=0):
-    font = "/Resources << /Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding /WinAnsiEncoding >> >> >>"
+    face = "/Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding /WinAnsiEncoding"
+    font = f"/Resources << /Font << /F << {face} >> >> >>"
     kids = " ".join(f"{3 + 2 * n} 0 R" for n in range(len(pages)))
     parts = ["<< /Type /Catalog /Pages 2 0 R >>", f"<< /Type /Pages /Kids [{kids}] /Count {len(pages)} >>"]
     for n, lines in enumerate(pages):

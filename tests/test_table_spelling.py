@@ -74,6 +74,5 @@ def test_a_row_too_long_for_the_context_is_named_and_spoils_no_other(tmp_path, t
     run = memlab.audit_table(model, path, progress=False)
     asked = run.items[run.items.status != "skipped"]
     assert asked.match.all() and not any("slack" in str(prompt) for prompt in run.attempts.prompt)
-    if str(long) in set(run.items.id):
-        assert run.items.set_index("id").verdict[str(long)] == "not tested"
-        assert any(f"such as '{long}'" in warning for warning in run.summary["warnings"])
+    assert run.items.set_index("id").verdict[str(long)] == "not tested"
+    assert any(f"such as '{long}'" in warning for warning in run.summary["warnings"])

@@ -13,6 +13,7 @@ from typing import Any
 from .engine import Audit, Pace, run_audit
 from .roles import Models, given_roles, load_roles
 from ..backends.loading import ModelSource, load_model
+from ..backends.protocol import Model
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 from ..core.wording import plural
@@ -45,6 +46,35 @@ def _with_fakes(
     return Faker(table, pool, absent, seed).attach(rows, kinds) if kinds else list(rows)
 
 # %% ../../nbs/lib/audit/table.ipynb #4429f0fb
+_Groups = dict[str, list[Row]]
+_Skipped = list[tuple[str, Row, str]]
+
+
+def _overlong_notes(skipped: _Skipped) -> list[str]:
+    return [
+        f"{plural(len(skipped), 'row')} cannot be tested, such as {row.id!r}: {why}." for _, row, why in skipped[:1]
+    ]
+
+
+def _within_context(
+    victim: Model, methods: Sequence[TableMethod], reserved: list[Row], groups: _Groups
+) -> tuple[list[Row], _Groups, _Skipped]:
+    """The reserved and the scored rows that the model has room for, and the others with the reason."""
+    long = {row.id: row for row in reserved if tokens_if_overlong(victim, row.layout, [row.record])}
+    reserved, groups = (
+        [row for row in reserved if row.id not in long],
+        groups | {"target": [*long.values(), *groups["target"]]},
+    )
+    skipped = [
+        (g, row, why) for g in groups for row in groups[g] if (why := why_overlong(victim, methods, row, reserved))
+    ]
+    unfit = {(group, row.id) for group, row, _ in skipped}
+    groups = {group: [row for row in rows if (group, row.id) not in unfit] for group, rows in groups.items()}
+    if not groups["target"]:
+        raise MemlabError(f"{_overlong_notes(skipped)[0]} Use a model with a longer context, or fewer columns.")
+    return reserved, groups, skipped
+
+
 def _warnings(tables: Mapping[str, Table], groups: Mapping[str, Sequence[Row]]) -> Iterator[str]:
     yield from dict.fromkeys(note for table in tables.values() for note in (table.partial, *table.notes) if note)
     if "control" not in tables:
@@ -100,17 +130,7 @@ def audit_table(
             f"The table has {plural(len(table), 'row')}, and the method learns from {wanted}: none is left."
         )
     groups = {"target": scored} | {g: reserve_rows(tables[g], 0, seed, limit)[1] for g in tables if g != "target"}
-    reserved = [row for row in reserved if not tokens_if_overlong(victim, row.layout, [row.record])]
-    skipped = [
-        (g, row, why) for g in groups for row in groups[g] if (why := why_overlong(victim, methods, row, reserved))
-    ]
-    unfit = {(group, row.id) for group, row, _ in skipped}
-    groups = {group: [row for row in rows if (group, row.id) not in unfit] for group, rows in groups.items()}
-    overlong = [
-        f"{plural(len(skipped), 'row')} cannot be tested, such as {row.id!r}: {why}." for _, row, why in skipped[:1]
-    ]
-    if not groups["target"]:
-        raise MemlabError(f"{overlong[0]} Name shorter --targets.")
+    reserved, groups, skipped = _within_context(victim, methods, reserved, groups)
     kinds = list(dict.fromkeys(kind for each in methods for kind in each.fakes))
     learnt_from = {row.record for row in reserved}
     reserved = _with_fakes(reserved, table, list(learnt_from), absent_train, kinds, seed)
@@ -136,6 +156,6 @@ def audit_table(
         fit=fit,
         fit_queries=sum(each.fit_queries for each in methods),
         skipped=skipped,
-        warnings=[*overlong, *_warnings(tables, groups)],
+        warnings=[*_overlong_notes(skipped), *_warnings(tables, groups)],
     )
     return run_audit(audit, out, pacing)

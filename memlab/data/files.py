@@ -93,9 +93,8 @@ class InputFile:
         text, self.source = decoded(data, encoding, self), Source(self.name, self.source.sha256, encoding)
         if is_guessed and (odd := re.search(r"[^\0-\x7f]", text)):
             shown = " ".join(text[max(odd.start() - 10, 0) : odd.end() + 10].split())
-            self.notes.append(
-                f"{self.name} is not UTF-8. It was read as {encoding}, as in {shown!r}; if that is garbled, pass --encoding."
-            )
+            guess = f"{self.name} is not UTF-8. It was read as {encoding}, as in {shown!r}"
+            self.notes.append(f"{guess}; if that is garbled, pass --encoding.")
         return text
 
 

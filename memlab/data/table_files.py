@@ -61,7 +61,8 @@ def _grid(file: InputFile, rows: Iterable[Numbered], unit: str, header: bool | N
         raise MemlabError(f"{file} holds no rows.")
     cells, where, notes = [row for _, row in top], f"{file}, {unit}", list[str]()
     start = header_position(cells)
-    if header := is_header(cells[start], cells[start + 1 :]) if header is None else header:
+    header = is_header(cells[start], cells[start + 1 :]) if header is None else header
+    if header:
         notes += header_notes(top, start, f"{file.name}, {unit}")
         given = [name.strip() for name in cells[start]]
         rows = data_rows(chain(top[start + 1 :], rows), f"{file.name}, {unit}", notes)

@@ -31,6 +31,6 @@ def why_overlong(model: Model, methods: Sequence[TableMethod], row: Row, reserve
             longest = max(records, key=lambda record: len(row.layout.line(record)))
             key = "::".join(longest[: len(row.layout.key)])
             cause = "" if longest == row.record or not key else f", of which {key!r} is the longest,"
-            taking = f"with the rows shown before it{cause} it takes" if len(records) > 1 else "it takes"
+            taking = f"it and the rows shown with it{cause} take" if len(records) > 1 else "it takes"
             return f"{taking} {tokens:,} tokens, and the model's context holds {model.context_length:,}"
     return ""
