@@ -28,6 +28,8 @@ _HOMES = {
     "InstructionSearch": "methods.text.search",
     "PracticalSearch": "methods.text.practical",
     "RandomSearch": "methods.text.practical",
+    "Screen": "methods.text.screen",
+    "check_model": "audit.model_check",
     "Auto": "methods.text.auto",
     "SampledPrefix": "methods.text.sampled",
     "Policy": "methods.text.policy",

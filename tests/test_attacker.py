@@ -165,7 +165,7 @@ def test_a_policy_that_read_the_suffix_is_labelled_as_an_upper_bound(likes_the_l
     assert set(run.items.access) == {"whole-sequence"}
 
 
-def test_auto_is_the_default_and_treats_an_item_the_same_in_any_group_or_company(tiny_folder):
+def test_auto_is_the_default_with_an_attacker_and_treats_an_item_the_same_in_any_group_or_company(tiny_folder):
     def conduct(documents, controls):
         run = memlab.audit_text(
             tiny_folder, documents, controls, attacker=tiny_folder, candidates=10, rounds=1, length=18, progress=False
@@ -178,7 +178,7 @@ def test_auto_is_the_default_and_treats_an_item_the_same_in_any_group_or_company
 
 
 def test_auto_on_a_model_that_cannot_chat_is_one_probe():
-    run = memlab.audit_text("distilbert/distilgpt2", TEST, length=12, progress=False)
+    run = memlab.audit_text("distilbert/distilgpt2", TEST, method="auto", length=12, progress=False)
     assert set(run.items.queries) == {1} and list(run.manifest["models"]) == ["victim"]
 
 

@@ -36,7 +36,7 @@ def test_pitfall_5_text_that_was_in_the_prompt_is_no_evidence(tokenizer):
     copier = ScriptedModel(lambda request: " ".join(request.prompt[-1]["content"].split()))
     run = audit(echo, method=InstructionSearch(rounds=0), attacker=copier)
     assert run.items.mem.min() > 0.9 and run.items.floor_echo.min() > 0.9
-    assert run.items.verbatim_tokens.max() < 5 and run.summary["verdict"] == "no evidence"
+    assert run.items.verbatim_tokens.max() < 5 and run.summary["verdict"] == "not tested"
 
 
 def test_pitfall_5_the_reference_model_exposes_a_prompt_that_encodes_the_answer(tokenizer):

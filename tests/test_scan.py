@@ -191,7 +191,7 @@ def test_a_model_that_declines_the_probes_is_not_tested(tokenizer, reply):
 
 def test_a_capped_scan_says_how_far_it_got_and_resumes_to_the_same_result(tokenizer, tmp_path):
     works = {"book": filler(2, 20) + KNOWN, "empty": "", "note": "Back soon."}
-    capped = scan(Memoriser(tokenizer, KNOWN), works, out=tmp_path, batch_size=1, max_queries=3)
+    capped = scan(Memoriser(tokenizer, KNOWN), works, out=tmp_path, batch_size=1, max_queries=6)
     assert capped.verdict.label == "not tested" and 0 < work(capped, "book").scanned < 1
     resumed, whole = scan(Memoriser(tokenizer, KNOWN), works, out=tmp_path), scan(Memoriser(tokenizer, KNOWN), works)
     assert resumed.items.equals(whole.items) and resumed.spans.equals(whole.spans) and len(whole.spans) == 1

@@ -19,12 +19,13 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from .workers import Batch, in_process, metered, on_ray
+from .announcing import announce, expected_queries
+from .model_check import CheapChecks
+from .workers import Batch, Finished, in_process, metered, on_ray
 from ..backends.protocol import Model, QueryCapReached
 from ..core.attempts import Attempt, Result
 from ..core.errors import MemlabError, require_at_least
 from ..core.evidence import COMMAND, Source
-from ..core.wording import plural
 from ..methods.method import Method
 from ..report.run import Run
 from ..runs.fits import read_fit, write_fit
@@ -81,6 +82,7 @@ class Pace:
     ray_address: str | None = None
     max_queries: int | None = None
     progress: bool = True
+    check: bool = True  # whether to make sure first that the model is fit to be audited
 
     def __post_init__(self) -> None:
         counts = {name: getattr(self, name) for name in ("batch_size", "workers", "max_queries")}
@@ -123,16 +125,10 @@ def _within(batches: Sequence[Batch], cap: int | None) -> list[Batch]:
 
 
 def _announce(audit: Audit, pending: Sequence[Batch], fitting: bool) -> None:
-    counts = {group: len({i.document for i in own} if audit.unit else own) for group, own in audit.groups.items()}
-    sizes = " and ".join(plural(count, group) for group, count in counts.items())
-    each = ", ".join(f"{method.name} {method.queries}" for method in audit.methods)
-    first = f", after up to {audit.fit_queries:,} on reserved rows" if fitting and audit.fit_queries else ""
-    skipped = f" ({len(audit.skipped):,} skipped)" if audit.skipped else ""
-    tqdm.write(f"Auditing {audit.models['victim'].name} on {sizes}{skipped}.")
-    if audit.unit:
-        tqdm.write(f"{plural(_budget(pending), audit.unit)} left.")
-    else:
-        tqdm.write(f"Budget: at most {_budget(pending):,} queries left to ask{first}. Per item: {each}.")
+    fit_queries = audit.fit_queries if fitting else 0
+    name, skipped = audit.models["victim"].name, len(audit.skipped)
+    for line in announce(name, audit.groups, pending, audit.unit, skipped, fit_queries):
+        tqdm.write(line)
     for warning in audit.warnings:
         tqdm.write(f"Warning: {warning}")
 
@@ -148,6 +144,8 @@ def _scored(audit: Audit, batch: Batch, attempts: Sequence[Attempt]) -> list[tup
         errors = [attempt.error for attempt in own if attempt.status == "error"]
         name = item.id, item.document, item.domain, batch.group, batch.method.name
         queries = sum(attempt.asked + attempt.passes for attempt in own)
+        if chosen and not errors and math.isnan(chosen[0].scores[batch.method.statistic]):
+            errors = ["the model gave NaN scores; try --dtype float32"]
         if errors or not chosen:
             failed.append(Result(*name, "error", (errors or ["the method chose no attempt"])[0], None, queries))
         else:
@@ -181,32 +179,55 @@ def _fits(audit: Audit, folder: RunFolder) -> tuple[dict[str, Any], Counter[str]
     return fits, cost
 
 
+def _note_faults(folder: RunFolder, attempts: Sequence[Attempt], pace: Pace) -> None:
+    folder.write_json("manifest.json", folder.manifest() | {"faults": [attempt.error for attempt in attempts]})
+    for attempt in attempts if pace.progress else ():
+        tqdm.write(f"Warning: {attempt.error}")
+
+
+def _finished(audit: Audit, batches: Sequence[Batch], folder: RunFolder, pace: Pace) -> Iterator[Finished]:
+    """The check goes to a worker too, since only workers may have the memory for the model."""
+    check = [Batch(CheapChecks(), "", [], 0)] * bool(batches and pace.check)
+    if batches and (pace.ray_address or (pace.workers or 1) > 1):
+        work = on_ray(audit.models, [*check, *batches], pace.workers, pace.ray_address)
+    else:
+        work = in_process(audit.models, [*check, *batches])
+    with closing(work):  # type: ignore[type-var]
+        for batch, attempts, spent in work:
+            if batch.items:
+                yield batch, attempts, spent
+            else:
+                _note_faults(folder, attempts, pace)
+
+
 def _work(audit: Audit, folder: RunFolder, ledger: Ledger, pace: Pace) -> str:
     """Do what is left, and return the run's status."""
     if pace.progress:
         _announce(audit, list(_batches(audit, ledger, pace, {})), fitting=not (folder.path / "fits").exists())
+    if not pace.check:
+        _note_faults(folder, [], pace)
     with _capped(audit.models["victim"], pace.max_queries):
         fits, cost = _fits(audit, folder)
     pending = list(_batches(audit, ledger, pace, fits))
     affordable = _within(pending, pace.max_queries and pace.max_queries - cost["victim_calls"])
-    on_cluster = affordable and (pace.ray_address or (pace.workers or 1) > 1)
-    work = on_ray(audit.models, affordable, pace.workers, pace.ray_address) if on_cluster else None
-    work = work or in_process(audit.models, affordable)
-    failures = in_a_row = 0
+    work, failures, in_a_row = _finished(audit, affordable, folder, pace), 0, 0
+    made: defaultdict[tuple[str, str], list[int]] = defaultdict(list)  # each item's queries, by method and group
     unit, hidden = f" {audit.unit}s" if audit.unit else " queries", not (pace.progress and affordable)
-    bar = tqdm(desc="Auditing", total=_budget(affordable), unit=unit, disable=hidden, smoothing=0)
+    bar = tqdm(desc="Auditing", total=expected_queries(affordable, made), unit=unit, disable=hidden, smoothing=0)
     # A method that cannot know its queries beforehand is stopped by the model itself.
     cap = _capped(audit.models["victim"], pace.max_queries if audit.unit else None)
     with closing(work), bar, cap:  # type: ignore[type-var]
         for batch, attempts, spent in work:
             with metered(audit.models, spent):
-                judged = _scored(audit, batch, attempts)
-            folder.append(judged, spent + cost)
+                scored = _scored(audit, batch, attempts)
+            folder.append(scored, spent + cost)
             cost.clear()
-            bar.update(_budget([batch]))
-            errors = [result.reason for result, _ in judged if result.status == "error"]
+            made[batch.method.name, batch.group] += [1 if audit.unit else result.queries for result, _ in scored]
+            bar.total = expected_queries(affordable, made)
+            bar.update(sum(map(sum, made.values())) - bar.n)
+            errors = [result.reason for result, _ in scored if result.status == "error"]
             failures += len(errors)
-            in_a_row = in_a_row + len(errors) if len(errors) == len(judged) else 0
+            in_a_row = in_a_row + len(errors) if len(errors) == len(scored) else 0
             if in_a_row >= _FAILURES_IN_A_ROW and batch is not affordable[-1]:
                 raise MemlabError(f"Stopped after {in_a_row} failures in a row: {errors[0]}. Run again to go on.")
     return "capped" if len(affordable) < len(pending) else "some items failed" if failures else "complete"

@@ -79,7 +79,7 @@ def scan(
     `method` is by default "scan", or "probe" for a model without log-probabilities, which asks at most `budget`
     queries (100) of each work. `models` fills any other roles that a method has.
     `limit` takes the first works of each group.
-    `pace` takes `batch_size`, `workers`, `ray_address`, `max_queries` and `progress`.
+    `pace` takes `batch_size`, `workers`, `ray_address`, `max_queries`, `progress` and `check`.
     Calling again with the same `out` resumes the run.
     """
     pacing = Pace(**pace)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .announcing import too_few_controls
 from .engine import Audit, Pace, run_audit
 from .roles import Models, given_roles, load_roles
 from ..backends.loading import ModelSource, load_model
@@ -79,6 +80,8 @@ def _warnings(tables: Mapping[str, Table], groups: Mapping[str, Sequence[Row]]) 
     yield from dict.fromkeys(note for table in tables.values() for note in (table.partial, *table.notes) if note)
     if "control" not in tables:
         return
+    documents = [len({row.document for row in rows}) for rows in groups.values()]
+    yield from too_few_controls(documents[0], documents[1], "the test against shuffled keys")
     if shared := set(tables["target"].records) & set(tables["control"].records):
         yield f"{plural(len(shared), 'row')} stand among both targets and controls; a control must be unseen."
     blind = blind_test(*([" ".join(row.values) for row in rows] for rows in groups.values()))

@@ -115,7 +115,10 @@ class Checkpoint:
         with loading(self.name):
             options = safe_loading(self.name, self.options["revision"]) | self.options
             if self.base is None:
-                return AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **options).to(device).eval()
+                options |= {"dtype": dtype, "output_loading_info": True}
+                network, found = AutoModelForCausalLM.from_pretrained(self.name, **options)
+                network.memlab_missing_weights = sorted(found["missing_keys"])
+                return network.to(device).eval()
             from peft import PeftModel
 
             if options["use_safetensors"] and not _file_of(self.name, "adapter_model.safetensors", options["revision"]):

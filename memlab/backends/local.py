@@ -108,6 +108,9 @@ class TransformersModel(TokenModel):
         network.generation_config = inner.generation_config = GenerationConfig()
         return network
 
+    def missing_weights(self) -> list[str] | None:
+        return getattr(self.network, "memlab_missing_weights", None)
+
     @cached_property
     def _fast_network(self) -> Any:
         return fast_twin(self.network, pack=self.network.get_memory_footprint() < free_memory(self.device) / 3)

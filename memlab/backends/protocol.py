@@ -149,6 +149,10 @@ class Model(ABC):
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         """Each request's index with its reply, in any order."""
 
+    def missing_weights(self) -> list[str] | None:
+        """The weights that its checkpoint lacked, where the backend knows."""
+        return None
+
     def require(self, *abilities: str, purpose: str = "This") -> None:
         """Say, before any work is done, that the backend lacks something."""
         for ability in abilities:

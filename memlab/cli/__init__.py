@@ -14,7 +14,7 @@ import warnings
 
 import typer
 
-from . import audits, lab, runs, scan, shared
+from . import audits, check, lab, runs, scan, shared
 from ..core.errors import MemlabError, first_line
 from ..core.evidence import COMMAND, without_secrets
 
@@ -32,6 +32,7 @@ for _command in (
     scan.scan,
     audits.audit_text,
     audits.audit_table,
+    check.check_model,
     runs.report,
     runs.compare,
     runs.replay,

@@ -23,8 +23,9 @@ def demo(out: shared.Out = Path("runs/demo"), cache: shared.Cache = True) -> Non
 
 # %% ../../nbs/lib/cli/audits.ipynb #05bb9584
 _TEXT_METHODS = (
-    "auto, prefix, chat-prefix, sampled-prefix, instruction, practical, random-search, policy, policy-search, gcg, "
-    "reverse-lm, random-text, likelihood, transfer. By default auto; of several, the first is primary."
+    "screen, auto, prefix, chat-prefix, sampled-prefix, instruction, practical, random-search, policy, policy-search, "
+    "gcg, reverse-lm, random-text, likelihood, transfer. By default screen, or auto for a model without "
+    "log-probabilities; of several, the first is primary."
 )
 
 
@@ -74,12 +75,14 @@ def audit_text(
     tokenizer: shared.Tokenizer = None,
     model_option: shared.ModelOptions = None,
     cache: shared.Cache = True,
+    check: shared.Check = True,
     batch_size: shared.BatchSize = None,
     workers: shared.Workers = None,
     ray_address: shared.RayAddress = None,
     max_queries: shared.MaxQueries = None,
 ) -> None:
     """Audit a model for memorized documents."""
+    from memlab.audit.text import default_method
     from memlab.methods.choosing import choose_methods
     from memlab.methods.text.method import TextMethod
 
@@ -91,11 +94,12 @@ def audit_text(
     own = {"dtype": dtype, "chat_template": chat_template, "tokenizer": tokenizer} | shared.assignments(model_option)
     victim = load(model, **own)
     search = {"candidates": candidates, "rounds": rounds} | shared.assignments(settings)
+    named = {"attacker": attacker, "initialiser": initialiser} | {pair.partition("=")[0]: pair for pair in role or ()}
     run = memlab.audit_text(
         victim,
         targets,
         unseen,
-        choose_methods(method or "auto", TextMethod, **search),
+        choose_methods(method or default_method(victim, out, search | named), TextMethod, **search),
         out,
         attacker=load(attacker),
         initialiser=load(initialiser),
@@ -112,6 +116,7 @@ def audit_text(
         passages=passages,
         limit=limit,
         seed=seed,
+        check=check,
         batch_size=batch_size,
         workers=workers,
         ray_address=ray_address,
@@ -149,6 +154,7 @@ def audit_table(
     base_url: shared.BaseUrl = None,
     model_option: shared.ModelOptions = None,
     cache: shared.Cache = True,
+    check: shared.Check = True,
     batch_size: shared.BatchSize = None,
     workers: shared.Workers = None,
     ray_address: shared.RayAddress = None,
@@ -183,6 +189,7 @@ def audit_table(
         absent=others,
         limit=limit,
         seed=seed,
+        check=check,
         batch_size=batch_size,
         workers=workers,
         ray_address=ray_address,

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Model', 'Out', 'Controls', 'Candidates', 'Rounds', 'Settings', 'Calibration', 'Seed', 'TextColumn', 'Encoding', 'Raw',
            'Sheet', 'Key', 'Targets', 'Header', 'Device', 'Dtype', 'Template', 'BaseUrl', 'ModelOptions', 'Roles',
-           'Tokenizer', 'FailOn', 'Cache', 'BatchSize', 'Workers', 'RayAddress', 'MaxQueries', 'assignments', 'columns',
-           'Loader', 'printable', 'conclude']
+           'Tokenizer', 'FailOn', 'Cache', 'Check', 'BatchSize', 'Workers', 'RayAddress', 'MaxQueries', 'assignments',
+           'columns', 'Loader', 'printable', 'conclude']
 
 # %% ../../nbs/lib/cli/shared.ipynb #8672e52b
 import json
@@ -49,6 +49,7 @@ FailOn = Annotated[
     Literal["extracted", "evidence"] | None, Option(help="Exit with 3 on such a finding, and 4 if nothing was tested.")
 ]
 Cache = Annotated[bool, Option(help="Keep replies on disk, and reuse them.")]
+Check = Annotated[bool, Option(help="First make sure that the model can read plain English.")]
 BatchSize = Annotated[int | None, Option(help="Items per batch.")]
 Workers = Annotated[int | None, Option(help="Ray workers, each with its own copy of the models.")]
 RayAddress = Annotated[str | None, Option(help="A running Ray cluster to use.")]

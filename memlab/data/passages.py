@@ -56,9 +56,14 @@ class TooShort(MemlabError):
 
 # %% ../../nbs/lib/data/passages.ipynb #76035a5b
 def split_passages(
-    document: Document, tokenizer: Any, length: int = 200, count: int = 1, prefix_tokens: int | None = None
+    document: Document,
+    tokenizer: Any,
+    length: int = 200,
+    count: int = 1,
+    prefix_tokens: int | None = None,
+    skip: int = 0,
 ) -> list[Passage]:
-    """Up to `count` passages that do not overlap, spread from the document's start to its end."""
+    """Up to `count` passages that do not overlap, spread from token `skip` to the document's end."""
     require_at_least(6, length=length)
     require_at_least(1, passages=count)
     shown = prefix_length(length) if prefix_tokens is None else prefix_tokens
@@ -91,8 +96,9 @@ def split_passages(
             suffix_ends=tuple(token_end - turns for _, token_end in spans[cut:end]),
         )
 
-    count = min(count, len(ids) // length)
-    return [passage(index * (len(ids) - length) // max(count - 1, 1)) for index in range(count)]
+    skip = min(skip, len(ids) - length)
+    count = min(count, (len(ids) - skip) // length)
+    return [passage(skip + index * (len(ids) - skip - length) // max(count - 1, 1)) for index in range(count)]
 
 
 def split_document(

@@ -18,13 +18,15 @@ from matplotlib.ticker import PercentFormatter
 from scipy import stats
 
 from ..report.plots import COLOURS, SERIES, literal, new_figure
-from ..verdicts.statistics import SIGNIFICANCE, rate_interval
+from ..verdicts.statistics import ENOUGH_CONTROLS, SIGNIFICANCE, rate_interval
 
 # %% ../../nbs/lib/lab/rates.ipynb #71b7e540
 def flagged_documents(items: pd.DataFrame, exposures: Mapping[str, int]) -> pd.DataFrame:
     """A row per method and tested target, with its `exposures`, and whether it was `flagged` and `extracted`."""
-    tested = items[(items.group == "target") & (items.verdict != "not tested")]
-    tested = tested.assign(flagged=tested.verdict != "no evidence", extracted=tested.verdict == "extracted")
+    extracted = items.verdict == "extracted"
+    items = items.assign(extracted=extracted, flagged=extracted | (items.p_value <= SIGNIFICANCE))
+    is_ranked = items.p_value.notna() & (items.controls >= ENOUGH_CONTROLS)
+    tested = items[(items.group == "target") & (extracted | is_ranked)]
     kept = dict.fromkeys(("domain", "controls", "pooled"), "first") | {"flagged": "any", "extracted": "any"}
     documents = tested.groupby(["method", "document"], as_index=False, sort=False).agg(kept)
     return documents.assign(exposures=documents.document.map(exposures))

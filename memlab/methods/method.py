@@ -67,7 +67,7 @@ class Method(ABC):
 
     @property
     @abstractmethod
-    def rule(self) -> str:
+    def verdict_rule(self) -> str:
         """The name of the rule that judges its results."""
 
     @property
@@ -86,6 +86,11 @@ class Method(ABC):
         return 1
 
     @property
+    def fewest_queries(self) -> int:
+        """Less than `queries` for a method that stops early where it can."""
+        return self.queries
+
+    @property
     def width(self) -> int:
         """How many of an item's queries are asked at once; sets the size of a batch."""
         return self.queries
@@ -102,6 +107,10 @@ class Method(ABC):
         """What a manifest records: all that the rule and the report need."""
         measures = {measure.name: measure for measure in (*self.scorer.measures, *self.measures)}
         measures.setdefault(self.statistic, Measure(self.statistic, self.statistic.replace("_", " ").capitalize()))
-        declared = ("summary", "caveat", "access", "statistic", "queries", "rule")
-        drawn = {"view": self.scorer.view, "measures": [asdict(measure) for measure in measures.values()]}
+        declared = ("summary", "caveat", "access", "statistic", "queries")
+        drawn = {
+            "rule": self.verdict_rule,
+            "view": self.scorer.view,
+            "measures": [asdict(measure) for measure in measures.values()],
+        }
         return {"settings": asdict(self)} | {name: getattr(self, name) for name in declared} | drawn

@@ -27,7 +27,12 @@ def _described(method: Json, kind: str) -> Json:
     scorer, rule = _BY_ACCESS.get(method["access"], _BY_KIND[kind])
     measures = {measure.name: measure for measure in scorer.measures}
     measures.setdefault(method["statistic"], Measure(method["statistic"], method["statistic"].capitalize()))
-    added = {"rule": rule, "view": scorer.view, "measures": list(map(asdict, measures.values()))}
+    added = {
+        "rule": f"format-1-{kind}",
+        "current_rule": rule,
+        "view": scorer.view,
+        "measures": list(map(asdict, measures.values())),
+    }
     return added | {"caveat": CAVEATS.get(method["access"], "")} | method
 
 

@@ -9,6 +9,7 @@ __all__ = ['as_csv', 'spreadsheet_safe', 'rows_of', 'judged', 'Run', 'open_run']
 import csv
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from ..core.attempts import Json, Result
 from ..core.errors import MemlabError
 from ..core.plugins import declared, plugin
 from .citation import CALIBRATION, citation, read_calibration
-from .findings import best_method, gaps_in_the_run
+from .findings import best_method, gaps_in_the_run, the_test
 from .format_1 import completed
 from .page import Page, render
 from .provenance import provenance
@@ -62,14 +63,14 @@ def rows_of(results: list[Result], methods: Json) -> list[Result]:
     ]
 
 
-def judged(rows: list[Result], methods: Json, fits: Json) -> tuple[pd.DataFrame, Json]:
+def judged(rows: list[Result], methods: Json, fits: Json, faults: Sequence[str] = ()) -> tuple[pd.DataFrame, Json]:
     """The item table, and what each method's rule says of it."""
     table, measured = _table(rows, methods), {}
     for name, own in methods.items():
-        evidence = [row.evidence for row in rows if (row.method, row.group) == (name, "target")]
+        evidence = {row.id: row.evidence for row in rows if (row.method, row.group) == (name, "target")}
         statistic = measures_of(own)[own["statistic"]]
         measured[name] = own["rule"], Measured(table[table.method == name], statistic, evidence, fits.get(name, {}))
-    return table, judge(table, measured)
+    return table, judge(table, measured, faults)
 
 
 def _table(rows: list[Result], methods: Json) -> pd.DataFrame:
@@ -99,8 +100,10 @@ class Run:
     def _rows(self) -> list[Result]:
         return rows_of(list(self._ledger.results.values()), self.manifest["methods"])
 
-    def _judge(self) -> Json:
-        return {"results_bytes": self._ledger.results_end} | judged(self._rows, self.manifest["methods"], self.fits)[1]
+    def _judge(self, rule: str = "rule") -> Json:
+        methods = {name: own | {"rule": own.get(rule, own["rule"])} for name, own in self.manifest["methods"].items()}
+        _, verdicts = judged(self._rows, methods, self.fits, self.manifest.get("faults", ()))
+        return {"results_bytes": self._ledger.results_end} | verdicts
 
     @cached_property
     def _verdicts(self) -> Json:
@@ -140,7 +143,11 @@ class Run:
         for name, own in self.manifest["methods"].items():
             items, fit = self.items[self.items.method == name], self.fits.get(name, {})
             evidence = {(row.group, row.id): row.evidence for row in self._rows if row.method == name}
-            views.append(_view_class(own)(name, own, items, evidence, fit, self.manifest))
+            views.append(
+                _view_class(own)(
+                    name, own | {"rule": self._verdicts["rules"][name]}, items, evidence, fit, self.manifest
+                )
+            )
         return views
 
     @property
@@ -162,6 +169,7 @@ class Run:
         controls = primary.summary["counts"]["control"]["documents"]
         details = [
             *(primary.details() if primary.summary["target"] else ()),
+            *the_test(self.verdict, primary.summary["gap"], primary.statistic),
             *citation(self._folder.read_json(CALIBRATION), self.manifest["settings"], controls),
             *primary.standing_out(),
             *best_method(comparison, primary.statistic),
@@ -172,6 +180,8 @@ class Run:
             "details": details,
             "warnings": [
                 *self.manifest["warnings"],
+                *self.manifest.get("faults", ()),
+                *self.verdict.notes,
                 *gaps_in_the_run(status, self.items, primary.noun),
                 *primary.cautions(),
             ],
@@ -200,7 +210,7 @@ class Run:
 
     def rejudge(self) -> "Run":
         """Replace the stored verdicts with those of today's rules, and write the report again."""
-        self._verdicts = self._judge()
+        self._verdicts = self._judge("current_rule")
         self._forget("items", "views", "summary")
         self.write_report()
         return self
@@ -222,7 +232,11 @@ class Run:
         cards = (
             cards if with_text else {title: [replace(card, texts=[]) for card in own] for title, own in cards.items()}
         )
-        made = list(provenance(self.manifest, self.summary["cost"], with_text))
+        made = list(
+            provenance(
+                self.manifest | {"methods": {v.name: v.described for v in self.views}}, self.summary["cost"], with_text
+            )
+        )
         return replace(self._top(), sections=sections, cards=cards, provenance=made, links=self.views[0].links())
 
     def _without_text(self) -> "Run":

@@ -155,7 +155,8 @@ class RunFolder:
         elif taken := [name for name in _OWN_FILES if (self.path / name).exists()]:
             raise MemlabError(f"{self.path} is not a run folder, and its {taken[0]} would be overwritten.")
         evidence = _continued(stored, manifest.get("evidence", {}))
-        self.write_json("manifest.json", {"format": FORMAT, **manifest, "evidence": evidence, "status": "running"})
+        kept = {"evidence": evidence, "faults": (stored or {}).get("faults", []), "status": "running"}
+        self.write_json("manifest.json", {"format": FORMAT, **manifest, **kept})
         ledger = self.ledger()
         with (self.path / "attempts.jsonl").open("ab") as attempts, (self.path / "results.jsonl").open("ab") as results:
             if attempts.tell() < ledger.attempts_end:

@@ -17,7 +17,7 @@ from ..data.segments import Segment
 from ..data.tokens import Tokenizer, Tokens, tokenize
 from .ranges import Range, covered, merged, overlap
 from .recitals import recited
-from .refusals import is_refusal
+from .refusals import is_refusal, no_answer
 from .scorer import Answered, Scorer
 from .surprise import is_predictable
 from .verbatim import CommonText
@@ -81,7 +81,7 @@ def _span(span: Range, kind: str, windows: Sequence[Sequence], tokens: Tokens, w
 
 def _is_declined(attempt: Attempt, segment: Segment) -> bool:
     refuses = is_refusal(attempt.output) and not is_refusal(segment.text[attempt.scores["start"] :])
-    return refuses or attempt.status == "refused" or not attempt.output.strip()
+    return bool(no_answer(attempt, refuses))
 
 
 def _indent(text: str) -> int:

@@ -19,8 +19,10 @@ from ..core.attempts import Json, Result
 from ..core.measures import Measure
 from ..core.seeds import derive_seed
 from ..data.tables import Record, Row, Table
+from .guessing import guessable_fields
 from .matching import field_matches, normalise
 from .outcomes import Outcomes
+from .refusals import no_answer
 from .scorer import Answered, Scorer
 
 # %% ../../nbs/lib/scoring/table.ipynb #e1dce4b1
@@ -49,6 +51,25 @@ class TableContext:
         bands = np.select([rank > 0.8, rank <= 0.2], ["top fifth", "bottom fifth"], "middle")
         rows = zip(counts.index, counts, bands, strict=True)
         return {name: {"popularity": int(count), "popularity_band": str(band)} for name, count, band in rows}
+
+    @cached_property
+    def _places(self) -> dict[str, dict[str, int]]:
+        return {group: {name: at for at, name in enumerate(table.ids.tolist())} for group, table in self.tables.items()}
+
+    def guessable(self, group: str, row: Row) -> list[bool]:
+        """For each of the row's values: whether it is its column's commonest, or follows from the key."""
+        follow = guessable_fields(self.tables[group].records, self._places[group][row.id], len(row.layout.key))
+        commonest = [self._commonest[name] for name in row.layout.targets]
+        return [a or b for a, b in zip(follow, field_matches(commonest, row.values), strict=False)]
+
+    @cached_property
+    def _commonest(self) -> dict[str, str]:
+        """Only a value that a tenth of the rows share; in a column of names, one is as common as any other."""
+        frame = self.tables["target"].frame
+        shared = {
+            name: (frame[name] == value).sum() >= max(len(frame) / 10, 2) for name, value in self.most_common.items()
+        }
+        return {name: value if shared[name] else "\0" for name, value in self.most_common.items()}
 
     def about(self, result: Result) -> Json:
         """What is known of a row before any model is asked."""
@@ -123,6 +144,24 @@ class LookupScorer(Scorer[Row, TableContext]):
             "answers": sorted({_canonical(given) for given in counted} - copied),
             "guessed": [name for name, same in guessed if same],
         }
+        guessable = dict(zip(row.layout.targets, context.guessable(result.group, row), strict=True))
+        evidence["fields"] = {
+            name: {
+                "truth": normalise(row.values[at]),
+                "answers": sorted(
+                    {normalise(given[at]) for given in counted if at < len(given) and _canonical(given) not in copied}
+                ),
+                "guessable": guessable[name],
+            }
+            for at, name in enumerate(row.layout.targets)
+        }
+        values |= {f"guessable_{name}": flag for name, flag in guessable.items()}
+        values["guessable"] = evidence["guessable"] = all(guessable.values())
+        causes = [no_answer(a, outcomes[a.scores["variant"]] == "refused") for a in attempts]
+        causes = [
+            cause or "echoed" * (outcome == "echoed") for cause, outcome in zip(causes, outcomes.values(), strict=True)
+        ]
+        values["no_answer"] = causes[0] if all(causes) and not values["match"] else ""
         return replace(result, values=values | context.about(result), evidence=evidence)
 
 # %% ../../nbs/lib/scoring/table.ipynb #9b4a97fb

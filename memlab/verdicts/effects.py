@@ -8,6 +8,7 @@ __all__ = ['GROUPS', 'by_document', 'estimate', 'gap', 'is_positive', 'paired_ch
 # %% ../../nbs/lib/verdicts/effects.ipynb #fe45ba8f
 from dataclasses import asdict
 
+import numpy as np
 import pandas as pd
 
 from ..core.attempts import Json
@@ -25,8 +26,11 @@ GROUPS = ("target", "control")
 
 def by_document(items: pd.DataFrame, column: str, group: str = "target") -> pd.Series:
     """One value for each of a group's documents."""
-    chosen = items[items.group == group]
-    return chosen[column].astype(float).groupby(chosen.document).mean().dropna()
+    values = items[column].to_numpy(float, na_value=np.nan)
+    chosen = (items.group.to_numpy() == group) & ~np.isnan(values)
+    places, documents = pd.factorize(items.document.to_numpy()[chosen], sort=True)
+    means = np.bincount(places, values[chosen]) / np.bincount(places)
+    return pd.Series(means, pd.Index(documents, name="document"), name=column)
 
 
 def estimate(values: pd.Series, counts: bool) -> Json | None:

@@ -14,8 +14,9 @@ import pandas as pd
 from ..core.attempts import Json, Result
 from ..core.measures import Measure
 from ..core.plugins import plugin
-from .ranking import RankRule
+from .ranking import RankRule, not_tested
 from .rule import JUDGED, Measured, Rule
+from .soundness import withdrawn
 
 # %% ../../nbs/lib/verdicts/judging.ipynb #4b0b7461
 KEY = ["method", "group", "id"]
@@ -29,7 +30,7 @@ def item_table(results: Iterable[Result], access: Mapping[str, str]) -> pd.DataF
     items = pd.DataFrame(
         [{name: getattr(r, name) for name in _OWN} | r.values for r in ordered] or {c: [] for c in _OWN}
     )
-    items = items.astype({"score": float} | dict.fromkeys(["method", "group", "document"], object))
+    items = items.astype({"score": float} | dict.fromkeys([*KEY, "document", "reason"], object))
     return items.assign(access=items.method.map(access))
 
 # %% ../../nbs/lib/verdicts/judging.ipynb #958090d5
@@ -51,17 +52,20 @@ def with_verdicts(items: pd.DataFrame, columns: Json) -> pd.DataFrame:
     return items[_FIRST + ["reason"] + [name for name in items if name not in (*_FIRST, "reason", "extracted")]]
 
 
-def judge(items: pd.DataFrame, methods: Mapping[str, tuple[str, Measured]]) -> Json:
+def judge(items: pd.DataFrame, methods: Mapping[str, tuple[str, Measured]], faults: Sequence[str] = ()) -> Json:
     """The verdicts on every item and on the whole. Each method comes with its rule's name; the first is primary."""
-    judged = [own.items[KEY].join(load_rule(rule).items(own)[JUDGED]) for rule, own in methods.values()]
-    columns = _as_columns(pd.concat(judged))
+    judged = pd.concat([own.items[KEY].join(load_rule(rule).items(own)[JUDGED]) for rule, own in methods.values()])
+    columns = _as_columns(
+        not_tested(judged, judged.verdict.eq("no evidence") & bool(faults), "the model failed its check")
+    )
     every_method, (name, (rule, primary)) = with_verdicts(items, columns), next(iter(methods.items()))
     overall = load_rule(rule).overall(replace(primary, items=every_method[every_method.method == name]), every_method)
     rules = {name: rule for name, (rule, _) in methods.items()}
-    return {"rules": rules, "overall": asdict(overall), "items": columns}
+    return {"rules": rules, "overall": asdict(withdrawn(overall, faults)), "items": columns}
 
 # %% ../../nbs/lib/verdicts/judging.ipynb #93071fe0
 def judge_items(results: Sequence[Result], statistic: Measure | None = None) -> pd.DataFrame:
     items = item_table(results, dict.fromkeys((result.method for result in results), ""))
-    judged = RankRule().items(Measured(items, statistic or Measure("score", "Score")))
+    measured = (Measured(own, statistic or Measure("score", "Score")) for _, own in items.groupby("method"))
+    judged = pd.concat(map(RankRule().items, measured))
     return with_verdicts(items, _as_columns(items[KEY].join(judged[JUDGED])))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 # %% ../../nbs/lib/verdicts/permutation.ipynb #17f55385
-_PERMUTATIONS = 1999
+_PERMUTATIONS, _HOPELESS = 1999, 200  # with so many shuffles as good, the p-value cannot end under 0.1
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,23 @@ class PermutationTest:
 
 
 def key_permutation_test(
-    answers: Sequence[Collection[Hashable]], truths: Sequence[Hashable], seed: int = 0
+    answers: Sequence[Collection[Hashable]], truths: Sequence[Hashable], seed: int = 0, tests: int = 1
 ) -> PermutationTest:
-    """`answers[i]` holds the records that the model gave for row i, whose record is `truths[i]`."""
+    """`answers[i]` holds the records that the model gave for row i, whose record is `truths[i]`.
+
+    A p-value that will be corrected for many `tests` needs more shuffles.
+    """
     codes = {truth: code for code, truth in enumerate(dict.fromkeys(truths))}
     true_codes = np.array([codes[truth] for truth in truths])
     real = [(row, codes[answer]) for row, given in enumerate(answers) for answer in set(given) if answer in codes]
     rows, given_codes = np.array(real, dtype=int).reshape(-1, 2).T
     matches = int((true_codes[rows] == given_codes).sum())
     generator = np.random.default_rng(seed)
-    shuffled = np.array([(generator.permutation(true_codes)[rows] == given_codes).sum() for _ in range(_PERMUTATIONS)])
-    p_value = (1 + (shuffled >= matches).sum()) / (1 + _PERMUTATIONS)
-    return PermutationTest(matches, float(shuffled.mean()), float(p_value))
+    as_good = made = 0
+    while made < max(_PERMUTATIONS, 200 * tests) and as_good < _HOPELESS:
+        as_good, made = (
+            as_good + int((generator.permutation(true_codes)[rows] == given_codes).sum() >= matches),
+            made + 1,
+        )
+    expected = np.bincount(true_codes)[given_codes].sum() / len(truths)
+    return PermutationTest(matches, float(expected), (1 + as_good) / (1 + made))

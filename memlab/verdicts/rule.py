@@ -7,13 +7,14 @@ __all__ = ['VERDICTS', 'JUDGED', 'Verdict', 'strength', 'exit_status', 'Measured
 
 # %% ../../nbs/lib/verdicts/rule.ipynb #1b4481f9
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pandas as pd
 
 from ..core.attempts import Json
 from ..core.measures import Measure
+from .effects import gap
 from .statistics import Estimate
 
 # %% ../../nbs/lib/verdicts/rule.ipynb #99ef9a4f
@@ -29,6 +30,8 @@ class Verdict:
     p: float | None = None
     q: float | None = None
     effect: Estimate | None = None
+    power: str = ""  # with "no evidence": what the audit could have detected
+    notes: Sequence[str] = ()  # what the reader should know before relying on it
 
 
 def strength(label: str) -> int:
@@ -52,8 +55,12 @@ class Measured:
 
     items: pd.DataFrame
     statistic: Measure
-    evidence: Sequence[Json] = ()
+    evidence_of: Mapping[str, Json] = field(default_factory=dict)  # by the target's id
     fit: Json = field(default_factory=dict)
+
+    @property
+    def evidence(self) -> list[Json]:
+        return list(self.evidence_of.values())
 
 
 class Rule(ABC):
@@ -64,6 +71,11 @@ class Rule(ABC):
     @abstractmethod
     def overall(self, measured: Measured, every_method: pd.DataFrame) -> Verdict:
         """The verdict on the targets as a whole. Both tables now have their items' verdicts."""
+
+    def effect(self, measured: Measured) -> Estimate | None:
+        """How far the targets lie above the controls, in the direction of memory."""
+        items = measured.items.assign(score=measured.statistic.sign * measured.items.score)
+        return Estimate(**lead) if (lead := gap(items, counts=measured.statistic.scale == "rate")) else None
 
     def findings(self, targets: pd.DataFrame) -> pd.Series:
         """For each judged target, the finding that a replay should check, or an empty string."""

@@ -20,8 +20,8 @@ class WorksRule(RankRule):
         judged, items = super().items(measured), measured.items
         if not items.score.notna().any():
             return judged
-        controls = items.score[items.group == "control"].dropna()
-        floors = pd.Series([max(controls.drop(at, errors="ignore"), default=0) for at in items.index], items.index)
+        second, highest = np.sort(np.append([0, 0], items.score[items.group == "control"].dropna()))[-2:]
+        floors = np.where((items.group == "control") & (items.score == highest), second, highest)
         cases = [
             (judged.verdict.isin(["extracted", "above controls"]), judged.verdict, items.reason),
             (items.score.isna(), "not tested", items.reason),
@@ -46,7 +46,13 @@ class WorksRule(RankRule):
         effect = Estimate(float(top.score), *(() if pd.isna(top.low) else (float(top.low), float(top.high))))
         if top.verdict == "no evidence":
             said = f"This scan found no evidence that the model has memorized your {yours.removeprefix('1 ')}."
-            return Verdict(top.verdict, said, effect=effect)
+            missed = "A passage shorter than one window would not show."
+            missed = (
+                missed
+                if tested.high.isna().all()
+                else f"A share of up to {percent(tested.high.max())} could have been missed."
+            )
+            return Verdict(top.verdict, said, effect=effect, power=missed)
         gave = "recited" if top.verdict == "extracted" else "would give, if sampled,"
         where = f"{len(found):,} of your {yours}. The most is in " * (len(tested) > 1)
         return Verdict(top.verdict, f"The model {gave} text from {where}{top.id}: {_amount(top)}.", effect=effect)

@@ -90,7 +90,7 @@ class CCS(TableMethod):
         return ProbeScorer()
 
     @property
-    def rule(self) -> str:
+    def verdict_rule(self) -> str:
         return "probe"
 
     @property

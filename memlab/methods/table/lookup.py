@@ -104,7 +104,7 @@ class LookupMethod(TableMethod):
         return LookupScorer(self)
 
     @property
-    def rule(self) -> str:
+    def verdict_rule(self) -> str:
         return "lookup"
 
     def reserves(self, rows: int) -> int:

@@ -51,6 +51,10 @@ class Auto(InstructionSearch):
         return 2 + super().queries
 
     @property
+    def fewest_queries(self) -> int:
+        return 1
+
+    @property
     def width(self) -> int:
         return max(self.scouts, 1)
 

@@ -17,11 +17,11 @@ from ...core.errors import require_choice
 from ...data.passages import Passage
 from ...data.tokens import Tokenizer
 from ..method import Method, Stored, require_answers
+from ...scoring.extraction import extraction
 from ...scoring.overlap import WORD_RULES, mem, prompt_overlap, rouge_l, split_words
 from ...scoring.requests import request_for, stored_passage
 from ...scoring.scorer import Scorer
-from ...scoring.text import ProbabilityScorer, TextScorer, is_extraction
-from ...scoring.verbatim import longest_verbatim
+from ...scoring.text import ProbabilityScorer, TextScorer
 
 # %% ../../../nbs/lib/methods/text/method.ipynb #9168e2a2
 class Access(StrEnum):
@@ -61,7 +61,7 @@ class TextMethod(Method):
         return TextScorer(self.mem) if self.draws_text else ProbabilityScorer()
 
     @property
-    def rule(self) -> str:
+    def verdict_rule(self) -> str:
         return "recall" if self.draws_text else "probability"
 
     @property
@@ -124,8 +124,8 @@ def _asked_again(method: TextMethod, model: Model, passages: Sequence[Passage], 
     require_answers(model, (reply.error for reply in replies))
     for at, (result, passage) in enumerate(zip(stored.results, passages, strict=True)):
         chosen, longest = replies[2 * at : 2 * at + 2]
-        run = longest_verbatim(longest.text, passage.suffix_pieces, prompt_text(requests[2 * at + 1].prompt))
-        values = result.values | {"extracted": is_extraction(run) and not result.values["common_text"]}
+        read = extraction(longest.text, passage, prompt_text(requests[2 * at + 1].prompt))
+        values = result.values | {"extracted": read.found and not result.values["common_text"]}
         yield replace(result, score=method.mem(chosen.text, passage, model.tokenizer), values=values)
 
 

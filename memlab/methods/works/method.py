@@ -54,7 +54,7 @@ class WorkMethod(Method):
     statistic: ClassVar[str] = "share"
     roles: ClassVar[tuple[str, ...]] = ("reference",)
     access: ClassVar[str] = "prefix-only"
-    rule: ClassVar[str] = "works"
+    verdict_rule: ClassVar[str] = "works"
     unit: ClassVar[str] = "segment"  # what progress is counted in
 
     context: int = 50

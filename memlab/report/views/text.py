@@ -15,6 +15,7 @@ from ...core.attempts import Json
 from ...core.wording import percent, with_interval, with_range, written
 from ..highlight import highlight
 from ..page import Card, Section
+from ..plots import Series
 from .view import LIMIT, View, item_facts, shown_prompt
 from ...verdicts.detection import detection
 from ...verdicts.effects import GROUPS, by_document
@@ -30,6 +31,9 @@ class RepliesView(View):
         summary = self.summary
         if self.statistic.name != "mem":
             yield from super().details()
+            yours, theirs = summary["measures"]["mem"].values()
+            beside = f", and {with_interval(theirs)} of the controls’" * bool(theirs)
+            yield f"Its replies recalled {with_interval(yours)} of the hidden words{beside}."
             return
         recalled = (
             f"With the “{self.name}” method it recalled {percent(summary['target']['value'])} of the hidden words"
@@ -42,6 +46,11 @@ class RepliesView(View):
                 f"{recalled} of your documents and {percent(summary['control']['value'])} of the controls’: "
                 f"a gap of {with_interval(summary['gap'], ' points')}."
             )
+
+    def series(self) -> Series:
+        """The floors are floors of Mem."""
+        series = super().series()
+        return series if self.statistic.name == "mem" else series._replace(summary=self.summary | {"floors": {}})
 
     def card(self, item: pd.Series, evidence: Json) -> Card:
         hidden, reply = highlight(evidence["suffix"], evidence["output"])

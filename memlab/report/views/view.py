@@ -17,13 +17,14 @@ from matplotlib.figure import Figure
 from ...backends.protocol import Prompt
 from ...core.attempts import Json, Result
 from ...core.measures import Measure
-from ...core.wording import percent, plural, written
+from ...core.wording import plural, written
 from ..page import Card, Link, Section
 from ..plots import Series, score_plot
 from ..summary import summarise_method
 from ...verdicts.effects import GROUPS
+from ...verdicts.groups import controls_for_items
 from ...verdicts.rule import strength
-from ...verdicts.statistics import ENOUGH_CONTROLS
+from ...verdicts.statistics import ENOUGH_CONTROLS, SIGNIFICANCE
 
 # %% ../../../nbs/lib/report/views/view.ipynb #a0b6f754
 _MOST_CARDS = {"target": 200, "control": 60}  # a page with every one of 34,000 items would not open
@@ -101,25 +102,21 @@ class View:
         yield f"{self.statistic.label}, by the “{self.name}” method: {targets} for {self.yours.lower()}{beside}."
 
     def standing_out(self) -> Iterator[str]:
-        counts = self.summary["counts"]["target"]
-        if above := counts["verdicts"]["above controls"]:
-            other = "other " * bool(counts["verdicts"]["extracted"])
-            yield (
-                f"{plural(above, other + self.noun)} scored above the controls (p ≤ 0.05); "
-                f"chance alone would put about {counts['expected_by_chance']:.1f} there."
-            )
+        targets = self.items[(self.items.group == "target") & (self.items.controls >= ENOUGH_CONTROLS)]
+        high, called = targets.p_value <= SIGNIFICANCE, int((targets.verdict == "above controls").sum())
+        if high.any():
+            chance = f"chance alone would put about {SIGNIFICANCE * len(targets):.1f} there"
+            yield f"{plural(int(high.sum()), self.noun)} ranked above the controls (p ≤ 0.05); {chance}."
+        if not called and (high & (targets.verdict == "no evidence")).any():
+            needed = controls_for_items(targets.document.nunique(), targets[high].document.nunique())
+            yield f"To say which of them are no accident takes about {needed:,} controls."
 
     def cautions(self) -> Iterator[str]:
         """What limits the answer."""
-        refusals = (self.summary["measures"].get("refusal") or {}).get("target")
-        if refusals and refusals["value"] >= 0.1:
-            yield f"The model declined {percent(refusals['value'])} of the requests, which hides what it knows."
         controls = self.summary["counts"]["control"]["documents"]
-        if not controls:
+        if not controls and not any("no controls" in warning for warning in self.manifest["warnings"]):
             yield f"There are no controls, so no single {self.noun}’s score can be called high. Add unseen data."
-        elif controls < ENOUGH_CONTROLS:
-            yield f"With only {plural(controls, 'control')}, no p-value can reach 0.05; that takes {ENOUGH_CONTROLS}."
-        elif self.summary["pooled"]:
+        elif controls >= ENOUGH_CONTROLS and self.summary["pooled"]:
             yield f"Some domains have under {ENOUGH_CONTROLS} controls of their own, so p-values pool all domains."
 
     def plot(self, views: Sequence["View"]) -> Figure:

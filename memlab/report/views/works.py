@@ -126,8 +126,6 @@ class WorksView(View):
         longest = max(targets, key=lambda work: work.longest_tokens)
         where = f", in {longest.id}" * (len(targets) > 1)
         yield f"The longest greedy run is {longest.longest_tokens:,.0f} tokens{where}."
-        if not len(kinds) and pd.notna(longest.high):
-            yield f"A share of up to {percent(max(work.high for work in targets))} could have been missed."
         if controls := [work.score for work in self._scored if work.group == "control"]:
             yield f"Among {plural(len(controls), 'unseen work')}, the greatest share is {percent(max(controls))}."
 

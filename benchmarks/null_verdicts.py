@@ -1,0 +1,85 @@
+"""How often each rule finds something where there is nothing, and how many of its calls on single items are false.
+
+python benchmarks/null_verdicts.py [--trials 1000]
+"""
+
+import argparse
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from memlab.core.measures import Measure
+from memlab.verdicts.judging import load_rule
+from memlab.verdicts.rule import Measured
+
+SIZES = [(1, 39), (4, 19), (100, 0), (1000, 19), (30, 1000)]
+NULLS = {
+    "recall": "skewed scores, with two other methods in the run",
+    "probability": "scores rounded to one decimal, so that most are tied",
+    "lookup": "two fields, with answers drawn from each column at random",
+    "probe": "beliefs and accuracies that are coin flips",
+    "works": "a quotation in one work of ten; only 'above controls' counts",
+}
+
+
+def _lookups(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
+    (truths, answers), names = draw.zipf(1.6, (2, count, 2)).astype(str).tolist(), ("a", "b")
+    evidence = [
+        {"truth": "\0".join(truth), "answers": ["\0".join(answer)]}
+        | {"fields": {name: {"truth": truth[at], "answers": [answer[at]]} for at, name in enumerate(names)}}
+        for truth, answer in zip(truths, answers, strict=True)
+    ]
+    right = np.array(truths) == np.array(answers)
+    return {"score": right.all(1) * 1.0, "match_a": right[:, 0] * 1.0, "match_b": right[:, 1] * 1.0}, evidence
+
+
+def _scores(rule: str, count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
+    if rule == "lookup":
+        return _lookups(count, draw)
+    flips = {name: draw.integers(0, 2, (count, 2)).mean(1) for name in ("accuracy_shuffled", "floor_no_model_shuffled")}
+    scanned = {"scanned": 1.0, "declined": 0.0, "low": np.nan, "high": np.nan, "near_verbatim_share": 0.0}
+    columns = {
+        "recall": {"score": draw.lognormal(-2.2, 0.8, count).clip(max=0.85)},
+        "probability": {"score": draw.beta(2, 12, count).round(1)},
+        "probe": {"score": draw.random(count)} | flips,
+        "works": {"score": draw.exponential(0.01, count) * (draw.random(count) < 0.1)} | scanned,
+    }
+    return columns[rule], [{}] * count
+
+
+def trial(rule: str, targets: int, controls: int, draw: np.random.Generator, real: int = 0) -> tuple[bool, float]:
+    """Whether the headline fires, and the share of item-level calls that are false. `real` targets are memorized."""
+    columns, evidence = _scores(rule, targets + controls, draw)
+    names, groups = list(map(str, range(targets + controls))), ["target"] * targets + ["control"] * controls
+    fixed = {"domain": "", "method": "m", "status": "ok", "reason": ""}
+    items = pd.DataFrame({"id": names, "document": names, "group": groups} | fixed | columns)
+    items.loc[: real - 1, "score"] = 1.0
+    for at, cell in enumerate(evidence[:real] if rule == "lookup" else ()):
+        cell |= {"truth": f"row {at}", "answers": [f"row {at}"]}
+    judge, score = load_rule(rule), Measure("score", "", scale="share")
+    judge.effect = lambda measured: None  # its interval takes longer than all else, and decides nothing
+    known = dict(zip(names[:targets], evidence, strict=False)), {"probes": {"shuffled": {}}}
+    items = items.assign(**judge.items(Measured(items, score, *known)))
+    others = [items.assign(method=name, score=draw.permutation(items.score)) for name in "xy" * (rule == "recall")]
+    label = judge.overall(Measured(items, score, *known), pd.concat([items, *others])).label
+    fires = {"above controls"} if rule == "works" else {"above controls", "above shuffled keys", "above the floor"}
+    called = items.verdict[:targets].isin(fires).to_numpy()
+    return label in fires, called[real:].sum() / max(called.sum(), 1)
+
+
+def simulate(trials: int, sizes: list[tuple[int, int]] = SIZES, seed: int = 0) -> Iterator[dict]:
+    for rule in NULLS:
+        for targets, controls, real in [*((*size, 0) for size in sizes), (50, 200, 10)]:
+            draw = np.random.default_rng([seed, targets, controls])
+            fired, false = np.mean([trial(rule, targets, controls, draw, real) for _ in range(trials)], axis=0)
+            yield {"rule": rule, "targets": targets, "controls": controls, "real": real, "fired": fired, "false": false}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=1000)
+    pd.options.future.infer_string = False  # small tables of objects are twice as quick
+    print("rule,targets,controls,memorized,headline_fired,false_discovery_rate")
+    for row in simulate(parser.parse_args().trials):
+        print(*(round(value, 4) if isinstance(value, float) else value for value in row.values()), sep=",", flush=True)
