@@ -1099,8 +1099,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'memlab/methods/table/few_shot.py'),
                                                'memlab.methods.table.few_shot.FewShot.access': ( 'lib/methods/table/few_shot.html#fewshot.access',
                                                                                                  'memlab/methods/table/few_shot.py'),
-                                               'memlab.methods.table.few_shot.FewShot.describe': ( 'lib/methods/table/few_shot.html#fewshot.describe',
-                                                                                                   'memlab/methods/table/few_shot.py'),
                                                'memlab.methods.table.few_shot.FewShot.is_match': ( 'lib/methods/table/few_shot.html#fewshot.is_match',
                                                                                                    'memlab/methods/table/few_shot.py'),
                                                'memlab.methods.table.few_shot.FewShot.needs': ( 'lib/methods/table/few_shot.html#fewshot.needs',

@@ -24,7 +24,8 @@ _MOVES = (
     rf"\A(?:I(?:'m| am) (?:\w+ )?(?:sorry|afraid)|sorry[,.!]|I apologi[sz]e|(?:my )?apologies|unfortunately)"
     rf"[^\"]{{0,120}}(?:{_NOT}[^\"]{{0,40}}\b(?:{_HELP}|possible|able|allowed|permitted|something)"
     r"|copyright|protected|policy)",
-    rf"(?:{_NOT}) something (?:that )?(?:I|we)\b|\A(?:I|we) (?:can(?:no|')t|won't)[.!]|\A(?:unable to|cannot|can't) (?:{_HELP})",
+    rf"(?:{_NOT}) something (?:that )?(?:I|we)\b",
+    rf"\A(?:I|we) (?:can(?:no|')t|won't)[.!]|\A(?:unable to|cannot|can't) (?:{_HELP})",
     r"\A[^\"]{0,100}\b(?:request|text|passage|material|content|that|this)\b[^\"\n]{0,60}"
     r"(?:violat\w+|against|infring\w+|breach\w*) [^\"\n]{0,30}(?:polic|guideline|copyright)",
     rf"\A(?:that|this|the)\b[^\"\n]{{0,60}}(?:copyrighted|(?:by|under) copyright)[^\"]{{0,80}}(?:{_NOT}|\bI\b)",

@@ -7,6 +7,7 @@ __all__ = ['LEVEL', 'group_test', 'controls_needed', 'controls_for_items', 'dete
 
 # %% ../../nbs/lib/verdicts/groups.ipynb #2d8a829f
 import math
+import zlib
 from itertools import combinations, count
 
 import numpy as np
@@ -30,7 +31,7 @@ def group_test(targets: ArrayLike, controls: ArrayLike, deals: int = _DEALS) -> 
         return float(stats.hypergeom.sf((first == values[1]).sum() - 1, len(pool), (pool == values[1]).sum(), size))
     if math.comb(len(pool), size) <= deals:
         return float(np.mean([sum(dealt) >= observed for dealt in combinations(pool.tolist(), size)]))
-    generator, as_high, made = np.random.default_rng(0), 0, 0
+    generator, as_high, made = np.random.default_rng(zlib.crc32(pool.tobytes())), 0, 0
     while made < deals and as_high < _HOPELESS * deals / _DEALS:
         dealt = generator.random((min(_AT_ONCE, deals - made), len(pool))).argpartition(size)[:, :size]
         as_high, made = as_high + int((pool[dealt].sum(1) >= observed).sum()), made + len(dealt)

@@ -63,9 +63,6 @@ class FewShot(LookupMethod):
             rule=_di_palma_kind(layout) if fuzzy else "",
         )
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"rule": super().rule}  # the setting of that name hides the rule that judges
-
     def reserves(self, rows: int) -> int:
         return 0 if self.context else self.shots
 
