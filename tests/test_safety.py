@@ -50,7 +50,7 @@ PIECES += [
     "\ue0000\ue001",
     "word",
 ]
-HOSTILE = st.lists(st.sampled_from(PIECES) | st.text(st.characters(tokenization="utf-8"), max_size=3), max_size=8).map(
+HOSTILE = st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8"), max_size=3), max_size=8).map(
     "".join
 )
 

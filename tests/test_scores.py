@@ -32,7 +32,7 @@ def test_rouge_l_equals_rouge_score(output, reference):
     assert memlab.rouge_l(output, reference) == SCORER.score(reference, output)["rougeL"].recall
 
 
-@given(st.text(st.characters(tokenization="ascii")))
+@given(st.text(st.characters(codec="ascii")))
 def test_the_unicode_rule_treats_ascii_alike(text):
     assert split_words(f"{text} é") == (*split_words(text, "ascii"), "é")
 
