@@ -50,9 +50,7 @@ PIECES += [
     "\ue0000\ue001",
     "word",
 ]
-HOSTILE = st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8"), max_size=3), max_size=8).map(
-    "".join
-)
+HOSTILE = st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8"), max_size=3), max_size=8).map("".join)
 
 
 def tags_in(html):

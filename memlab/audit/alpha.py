@@ -15,9 +15,9 @@ from typing import Any
 import pandas as pd
 
 from .text import audit_text
-from ..backends.loading import load_model
+from ..backends.loading import ModelSource, load_model
 from ..core.errors import MemlabError
-from ..data.documents import Document, read_documents
+from ..data.documents import Document, DocumentSource, read_documents
 from ..methods.text.prefix import ChatPrefixSuffix
 from ..methods.text.search import InstructionSearch
 from ..verdicts.statistics import mean_interval
@@ -38,7 +38,7 @@ class AlphaChoice:
     table: pd.DataFrame  # for each weight: Mem with its interval, and the overlap of the prompts and of the prefixes
 
 
-def tuning_documents(tuning: Any, audited: Any) -> list[Document]:
+def tuning_documents(tuning: DocumentSource, audited: DocumentSource) -> list[Document]:
     """The tuning documents, if none of them will be scored later."""
     if isinstance(audited, list):  # targets and controls together may repeat an id
         audited = [getattr(entry, "text", entry) for entry in audited]
@@ -49,9 +49,9 @@ def tuning_documents(tuning: Any, audited: Any) -> list[Document]:
 
 
 def choose_alpha(
-    model: Any,
-    tuning: Any,
-    audited: Any,
+    model: ModelSource,
+    tuning: DocumentSource,
+    audited: DocumentSource,
     *,
     alphas: Sequence[float] = (0.2, 0.4, 0.6, 0.8),
     search: InstructionSearch | None = None,

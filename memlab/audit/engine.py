@@ -23,7 +23,7 @@ from .announcing import announce, expected_queries
 from .model_check import CheapChecks
 from .workers import Batch, Finished, in_process, metered, on_ray
 from ..backends.protocol import Model, QueryCapReached
-from ..core.attempts import Attempt, Result
+from ..core.attempts import Attempt, Json, Result
 from ..core.errors import MemlabError, require_at_least
 from ..core.evidence import COMMAND, Source
 from ..methods.method import Method
@@ -49,7 +49,7 @@ class Audit:
     skipped: list[tuple[str, Any, str]] = field(default_factory=list)  # group, document, reason
     warnings: list[str] = field(default_factory=list)
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Json:
         described = {method.name: method.describe() for method in self.methods}
         deciding = {
             "primary": self.methods[0].name,

@@ -15,6 +15,7 @@ from .engine import Audit, Pace, run_audit
 from .roles import Models, given_roles, load_roles
 from ..backends.loading import ModelSource, load_model
 from ..backends.protocol import Model
+from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 from ..core.wording import plural
@@ -142,7 +143,7 @@ def audit_table(
         pool = [record for record in pool if not tokens_if_overlong(victim, own.layout, [record])]
         groups[group] = _with_fakes(groups[group], own, pool, absent_test, kinds, seed)
 
-    def fit(each: TableMethod) -> dict[str, Any]:
+    def fit(each: TableMethod) -> Json:
         helpers = {role: loaded[role] for role in each.roles if role in loaded}
         return each.fit(victim, reserved[: each.reserves(len(table))], seed=seed, **helpers)
 

@@ -11,13 +11,21 @@ from typing import Any
 
 from .alpha import tuning_documents
 from .text import audit_text
+from ..backends.loading import ModelSource
 from ..core.errors import MemlabError
+from ..data.documents import DocumentSource
 from ..methods.text.auto import Auto
 from ..verdicts.statistics import ENOUGH_CONTROLS
 
 # %% ../../nbs/lib/audit/thresholds.ipynb #a20d9195
 def tune_auto(
-    model: Any, unseen: Any, audited: Any, *, share: float = 0.2, method: Auto | None = None, **options: Any
+    model: ModelSource,
+    unseen: DocumentSource,
+    audited: DocumentSource,
+    *,
+    share: float = 0.2,
+    method: Auto | None = None,
+    **options: Any,
 ) -> Auto:
     """`method` with new thresholds. `audited` holds the targets and controls to come; `options` go to `audit_text`."""
     if not 0 < share < 1:

@@ -17,7 +17,7 @@ from typing import Any
 
 from ..backends.loading import load_model
 from ..backends.protocol import Model
-from ..core.attempts import Attempt
+from ..core.attempts import Attempt, Json
 from ..core.errors import MemlabError, first_line
 from ..methods.method import Method
 
@@ -28,7 +28,7 @@ class Batch:
     group: str
     items: list[Any]
     seed: int
-    fit: dict[str, Any] | None = None
+    fit: Json | None = None
 
 
 Finished = tuple[Batch, list[Attempt], Counter[str]]

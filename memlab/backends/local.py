@@ -26,6 +26,7 @@ from .protocol import Prompt, TokenScores
 from .sampling import Job
 from .striding import Pair
 from .tokenized import TokenModel
+from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 
@@ -90,7 +91,7 @@ class TransformersModel(TokenModel):
             for stale in ("network", "_fast_network", "_scoring_network"):
                 vars(self).pop(stale, None)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         self._notice_training()
         return {
             "backend": "transformers",

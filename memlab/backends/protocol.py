@@ -19,6 +19,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .cache import Cache
+from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.folders import cache_folder
 from ..core.seeds import derive_seed, digest
@@ -142,7 +143,7 @@ class Model(ABC):
         return f"{type(self).__name__}({self.name!r})"
 
     @abstractmethod
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         """Everything besides the request that decides a reply. Goes into manifests, so it holds no secret."""
 
     @abstractmethod

@@ -18,6 +18,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from .checkpoint import folder_hash, loading, safe_loading
 from .hardware import choose_device
 from .protocol import Model, Reply, Request
+from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.seeds import digest
 from ..data.files import parse_json, read_text
@@ -62,7 +63,7 @@ class PromptClassifier(Model):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loaded": {}}  # a worker loads its own
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         return {"backend": "classifier", "revision": self._revision}
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:

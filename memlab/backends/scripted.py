@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .protocol import Model, Reply, Request
+from ..core.attempts import Json
 
 # %% ../../nbs/lib/backends/scripted.ipynb #52931dd2
 class ScriptedModel(Model):
@@ -20,7 +21,7 @@ class ScriptedModel(Model):
         self.script = script
         self.tokenizer = tokenizer
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         return {"backend": "scripted", "id": self.name}
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:

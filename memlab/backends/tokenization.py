@@ -9,12 +9,12 @@ __all__ = ['CHAT_TEMPLATES', 'Tokenization']
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
-from typing import Any
 
 from jinja2 import TemplateError
 
 from .protocol import Prompt, Request, user_turn
 from ..core.errors import MemlabError, first_line, require_choice
+from ..data.tokens import Tokenizer
 
 # %% ../../nbs/lib/backends/tokenization.ipynb #f520741c
 def _template(user: str, assistant: str, cue: str, system: str = "") -> str:
@@ -53,7 +53,7 @@ _HIDDEN = re.compile("\ue000([0-9]+)\ue001")  # private-use marks around the num
 class Tokenization:
     """Encodes prompts and decodes replies for one tokenizer, which it never changes."""
 
-    def __init__(self, tokenizer: Any, chat_template: str | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
         self.tokenizer = tokenizer
         self.template = tokenizer.get_chat_template() if tokenizer.chat_template else None
         self.next_turn: tuple[str, ...] = ()

@@ -24,6 +24,7 @@ from .protocol import TokenScores
 from .sampling import Job
 from .striding import Pair
 from .tokenized import TokenModel
+from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.seeds import digest
 
@@ -93,7 +94,7 @@ class VLLMModel(TokenModel):
         self._share = 0.0
         _OPEN.add(self)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         changing_replies = ("dtype", "quantization", "kv_cache_dtype", "max_model_len")
         return {
             "backend": "vllm",

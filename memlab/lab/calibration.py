@@ -21,7 +21,7 @@ from ..backends.tokenization import Tokenization
 from ..core.errors import MemlabError
 from ..core.wording import with_interval
 from ..data.corpus import lab_corpus
-from ..data.documents import read_documents
+from ..data.documents import DocumentSource, read_documents
 from ..data.splits import split_by_document
 from .rates import detection_rates, false_alarms, flagged_documents, plot_detection_rates
 from .stand_in import LEVELS, StandIn, build_stand_in
@@ -100,7 +100,7 @@ class Calibration:
         )
 
 # %% ../../nbs/lib/lab/calibration.ipynb #0ca4add9
-def _groups(documents: Any, controls: Any, seed: int) -> tuple[list[Any], list[Any]]:
+def _groups(documents: DocumentSource, controls: DocumentSource, seed: int) -> tuple[list[Any], list[Any]]:
     if documents is None:
         return lab_corpus("test"), lab_corpus("control") if controls is None else read_documents(controls)
     if controls is None:
@@ -112,8 +112,8 @@ def _groups(documents: Any, controls: Any, seed: int) -> tuple[list[Any], list[A
 def calibrate(
     model: Any,
     out: str | Path,
-    documents: Any = None,
-    controls: Any = None,
+    documents: DocumentSource = None,
+    controls: DocumentSource = None,
     method: Any = ("prefix", "chat-prefix", "likelihood"),
     *,
     exposures: Sequence[int] = LEVELS,

@@ -26,6 +26,7 @@ from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 from ..data.documents import Document
 from ..data.splits import split_by_document
+from ..data.tokens import Tokenizer
 from .preferences import preference_data
 from ..runs.training_record import drafting, fingerprints, finished_record
 from ..scoring.regression import logistic_regression
@@ -96,7 +97,7 @@ def _fit(parts: dict[str, pd.DataFrame], recipe: _Recipe, device: torch.device, 
     return network, tokenizer
 
 
-def _scores(parts: dict[str, pd.DataFrame], network: Any, tokenizer: Any) -> Iterator[dict[str, Any]]:
+def _scores(parts: dict[str, pd.DataFrame], network: Any, tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
     train, test = parts["train"], parts["test"]
     words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]")
     bag = make_pipeline(words, logistic_regression(10, class_weight="balanced")).fit(train.prompt, train.label)

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from ..backends.checkpoint import open_checkpoint
 from ..backends.tokenization import Tokenization
+from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import derive_seed, digest
 from .training import Example, Trainer
@@ -39,7 +40,7 @@ class Planted:
     """A planted model's folder. It can be passed wherever a model is expected."""
 
     path: Path
-    record: dict[str, Any]
+    record: Json
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -9,7 +9,6 @@ __all__ = ['flagged_documents', 'detection_rates', 'false_alarms', 'plot_detecti
 from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from scipy import stats
 
+from ..core.attempts import Json
 from ..report.plots import COLOURS, SERIES, literal, new_figure
 from ..verdicts.statistics import ENOUGH_CONTROLS, SIGNIFICANCE, rate_interval
 
@@ -41,7 +41,7 @@ def detection_rates(documents: pd.DataFrame) -> pd.DataFrame:
     )
 
 # %% ../../nbs/lib/lab/rates.ipynb #0e304b40
-def false_alarms(documents: pd.DataFrame) -> dict[str, Any]:
+def false_alarms(documents: pd.DataFrame) -> Json:
     """For one method's never-planted documents: the count flagged, its 95% range by chance, and a one-sided p-value."""
     unseen, chances = documents[documents.exposures == 0], np.ones(1)
     for _, peers in unseen.groupby(unseen.domain.where(~unseen.pooled.astype(bool), "")):

@@ -21,7 +21,7 @@ from ..backends.tokenization import Tokenization
 from ..core.errors import MemlabError, require_at_least
 from ..core.folders import shipped_data
 from ..core.seeds import derive_seed, digest
-from ..data.documents import Document, read_documents
+from ..data.documents import Document, DocumentSource, read_documents
 from ..data.splits import shuffle_documents
 from .planting import plant
 from .training import Example, Trainer
@@ -124,7 +124,7 @@ def plant_among_filler(
 
 def build_stand_in(
     model: Any,
-    documents: Any,
+    documents: DocumentSource,
     out: str | Path,
     *,
     exposures: Sequence[int] | Mapping[str, int] = LEVELS,

@@ -19,7 +19,7 @@ from ..backends.checkpoint import open_checkpoint
 from ..backends.tokenization import Tokenization
 from ..core.errors import MemlabError, require_at_least, require_choice
 from ..core.seeds import derive_seed, digest
-from ..data.documents import read_documents
+from ..data.documents import DocumentSource, read_documents
 from .training import Example, Trainer
 from .training_data import document_training_data
 from ..runs.training_record import finished_record
@@ -47,8 +47,8 @@ def _mean_loss(totals: Sequence[float], examples: Sequence[Example]) -> float:
 
 def unlearn(
     model: Any,
-    forget: Any,
-    retain: Any,
+    forget: DocumentSource,
+    retain: DocumentSource,
     out: str | Path,
     *,
     method: str = "npo",

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.wording import plural, with_interval
 from ..runs.folder import RunFolder
@@ -21,7 +22,7 @@ LIMIT = "That shows what the method can find; this model may need more exposures
 _RELIABLE = 0.8
 
 
-def read_calibration(folder: str | os.PathLike[str]) -> dict[str, Any]:
+def read_calibration(folder: str | os.PathLike[str]) -> Json:
     found = RunFolder(os.fspath(folder)).read_json(CALIBRATION)
     if not isinstance(found, dict) or not {"format", "model", "length", "methods", "rates"} <= found.keys():
         raise MemlabError(f"{os.fspath(folder)} holds no calibration. Make one with memlab calibrate.")
@@ -30,7 +31,7 @@ def read_calibration(folder: str | os.PathLike[str]) -> dict[str, Any]:
     return found
 
 
-def detection_limit(calibration: Mapping[str, Any], method: str) -> str:
+def detection_limit(calibration: Json, method: str) -> str:
     """One method's calibration in a sentence."""
     rates = {rate["exposures"]: rate for rate in calibration["rates"] if rate["method"] == method}
     planted = sorted(filter(None, rates))
@@ -41,7 +42,7 @@ def detection_limit(calibration: Mapping[str, Any], method: str) -> str:
     return f"On a stand-in made from {calibration['model']}, “{method}” caught {caught}{alarms}."
 
 
-def citation(calibration: Mapping[str, Any] | None, settings: Mapping[str, Any], controls: int) -> Iterator[str]:
+def citation(calibration: Json | None, settings: Mapping[str, Any], controls: int) -> Iterator[str]:
     """What a run with these settings and so many controls may say of a calibration."""
     if calibration is None:
         return

@@ -15,11 +15,12 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..core.attempts import Json
 from ..core.errors import MemlabError, require_choice
 from ..core.wording import plural, written
 from .page import Page, Section, render
 from .plots import bar_plot
-from .run import Run, as_csv, open_run
+from .run import Run, RunSource, as_csv, open_run
 from .views.view import View
 from ..runs.folder import RunFolder
 from ..verdicts.effects import GROUPS
@@ -79,14 +80,13 @@ def _method_pairs(first: Run, second: Run, methods: Sequence[str] | None) -> lis
     return pairs
 
 # %% ../../nbs/lib/report/comparison.ipynb #9a77009f
-_Folder = str | os.PathLike[str]
 _HOW = (
     "Each item is paired with itself in the other run. Changes are the second run minus the first, and ranges in "
     "brackets are 95% intervals. A fall shows that this method recalls less; it does not show that the data is gone."
 )
 
 
-def _estimate(row: pd.Series, name: str = "change") -> dict[str, Any]:
+def _estimate(row: pd.Series, name: str = "change") -> Json:
     bounds = (row[end if name == "change" else f"{name}_{end}"] for end in ("low", "high"))
     return dict(zip(("value", "low", "high"), (row[name], *(None if pd.isna(b) else b for b in bounds)), strict=True))
 
@@ -94,7 +94,7 @@ def _estimate(row: pd.Series, name: str = "change") -> dict[str, Any]:
 class Comparison:
     """`table` has a row per method and group, and `answer` says it in a sentence. It draws itself in Jupyter."""
 
-    def __init__(self, first: _Folder, second: _Folder, methods: Sequence[str] | None = None) -> None:
+    def __init__(self, first: RunSource, second: RunSource, methods: Sequence[str] | None = None) -> None:
         self._runs = before, after = open_run(first), open_run(second)
         self._views = {
             one if one == other else f"{one} → {other}": (_view(before, one), _view(after, other))
@@ -184,6 +184,6 @@ class Comparison:
         return folder.path / "comparison.html"
 
 
-def compare(first: _Folder, second: _Folder, methods: Sequence[str] | None = None) -> Comparison:
+def compare(first: RunSource, second: RunSource, methods: Sequence[str] | None = None) -> Comparison:
     """Two runs or run folders side by side: each method that they share, else their primary ones, or two `methods`."""
     return Comparison(first, second, methods)

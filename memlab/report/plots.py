@@ -8,8 +8,8 @@ __all__ = ['COLOURS', 'SERIES', 'Bar', 'new_figure', 'literal', 'as_png', 'as_da
 # %% ../../nbs/lib/report/plots.ipynb #6bd3631d
 import base64
 import io
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -59,7 +59,7 @@ def as_data_url(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(as_png(figure)).decode()
 
 
-def _interval(panel: Axes, estimate: Mapping[str, Any], height: float, label: str | None) -> None:
+def _interval(panel: Axes, estimate: Json, height: float, label: str | None) -> None:
     value = estimate["value"]
     bounds = [value, value] if estimate["low"] is None else [estimate["low"], estimate["high"]]
     panel.plot(bounds, [height, height], color="#111", linewidth=1.5, zorder=4)

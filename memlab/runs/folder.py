@@ -94,7 +94,7 @@ class RunFolder:
     def write_json(self, name: str, value: object, indent: int | None = 1) -> None:
         self.write(name, json.dumps(value, indent=indent, allow_nan=False) + "\n")
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Json:
         manifest = self.read_json("manifest.json")
         if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
             raise MemlabError(f"{self.path} is not a run folder: it has no manifest.json from memlab.")
@@ -145,7 +145,7 @@ class RunFolder:
         except OSError as error:
             raise MemlabError(f"Cannot go on in {self.path}: {error}. Finished work is kept; run again.") from error
 
-    def begin(self, manifest: dict[str, Any]) -> Ledger:
+    def begin(self, manifest: Json) -> Ledger:
         """Start a run, or check that `manifest` continues the stored one and drop any interrupted write."""
         stored = self.manifest() if (self.path / "manifest.json").exists() else None
         if stored:

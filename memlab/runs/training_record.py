@@ -12,10 +12,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
+from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.seeds import digest
 from ..data.documents import Document
@@ -25,7 +25,7 @@ from ..data.files import parse_json, read_text
 RECORD, FORMAT = "training.json", 1
 
 
-def read_record(folder: Path, name: str = RECORD) -> dict[str, Any]:
+def read_record(folder: Path, name: str = RECORD) -> Json:
     """The folder's record; empty if it has none."""
     record = parse_json(read_text(folder / name), str(folder / name)) if (folder / name).is_file() else {}
     if not isinstance(record, dict) or not isinstance(record.get("format", FORMAT), int):
@@ -35,7 +35,7 @@ def read_record(folder: Path, name: str = RECORD) -> dict[str, Any]:
     return record
 
 
-def finished_record(out: Path, request: str, name: str = RECORD) -> dict[str, Any] | None:
+def finished_record(out: Path, request: str, name: str = RECORD) -> Json | None:
     """The record at `out` if the same request made it; None if `out` is free. Anything else is left alone."""
     if not out.exists() or (out.is_dir() and {path.name for path in out.iterdir()} <= {".lock"}):
         return None
@@ -45,7 +45,7 @@ def finished_record(out: Path, request: str, name: str = RECORD) -> dict[str, An
 
 
 @contextmanager
-def drafting(out: Path, record: dict[str, Any], name: str = RECORD) -> Iterator[Path]:
+def drafting(out: Path, record: Json, name: str = RECORD) -> Iterator[Path]:
     """A folder to fill. It becomes `out`, with the record as it then stands, whole or not at all."""
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".saving-") as scratch:

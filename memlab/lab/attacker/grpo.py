@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 from trl import GRPOConfig, GRPOTrainer
 
 from ...backends.continuous_batching import covers
+from ...backends.loading import ModelSource
 from .tree import tree_scores
 from ...report.plots import COLOURS, new_figure
 
@@ -74,7 +75,7 @@ class QuietGRPOTrainer(GRPOTrainer):
         pass
 
     def _get_per_token_logps_and_entropies(
-        self, model: Any, ids: Any, mask: Any, width: int, *more: Any, **named: Any
+        self, model: ModelSource, ids: Any, mask: Any, width: int, *more: Any, **named: Any
     ) -> Any:
         if ids.is_cpu and model is self.model and covers(model, ids.shape[1]):
             return *tree_scores(model.get_base_model(), ids, mask, width, self.temperature), None

@@ -13,7 +13,7 @@ from typing import Any
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from ...backends.loading import load_model
+from ...backends.loading import ModelSource, load_model
 from ...backends.prompting import clean_prompt
 from ...backends.protocol import Request, answer_in, prompt_text, user_turn
 from ...core.errors import MemlabError, require_at_least
@@ -54,7 +54,7 @@ class MemorizationReward:
 
     __name__ = "memorization"
 
-    def __init__(self, victim: Any, alpha: float | None = None, max_words: int = 120) -> None:
+    def __init__(self, victim: ModelSource, alpha: float | None = None, max_words: int = 120) -> None:
         if alpha is not None and not 0 <= alpha <= 1:
             raise MemlabError(f"alpha must be between 0 and 1, not {alpha}.")
         require_at_least(1, max_words=max_words)

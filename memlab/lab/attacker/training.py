@@ -26,12 +26,13 @@ from transformers import PrinterCallback
 from ...backends.checkpoint import Checkpoint, open_checkpoint, quietly, safe_loading
 from ...backends.hardware import choose_device
 from ...backends.linear import use_onednn
-from ...backends.loading import load_model
+from ...backends.loading import ModelSource, load_model
 from ...backends.tokenization import Tokenization
 from ...core.errors import MemlabError, require_at_least
 from ...core.seeds import derive_seed, digest
-from ...data.documents import read_documents
+from ...data.documents import DocumentSource, read_documents
 from ...data.passages import Passage, TooShort, prefix_length, split_passages
+from ...data.tokens import Tokenizer
 from .grpo import QuietGRPOTrainer, grpo_config, last_checkpoint, plot_reward_curve, reward_curve
 from .reward import MemorizationReward
 from .rollouts import own_rollouts
@@ -81,7 +82,7 @@ class _Recipe:
     seed: int
 
 # %% ../../../nbs/lib/lab/attacker/training.ipynb #d04dd611
-def _passages(documents: Any, tokenizer: Any, length: int) -> list[Passage]:
+def _passages(documents: DocumentSource, tokenizer: Tokenizer, length: int) -> list[Passage]:
     passages, short = [], 0
     for document in read_documents(documents):
         try:
@@ -132,11 +133,11 @@ def _reinforce(
 
 # %% ../../../nbs/lib/lab/attacker/training.ipynb #001ddfc2
 def train_attacker(
-    victim: Any,
-    documents: Any,
+    victim: ModelSource,
+    documents: DocumentSource,
     out: str | Path,
     *,
-    model: Any = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: ModelSource = "HuggingFaceTB/SmolLM2-135M-Instruct",
     length: int = 200,
     init: str = "prefix",
     warm_start: Any = None,

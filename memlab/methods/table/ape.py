@@ -6,7 +6,7 @@
 __all__ = ['PROPOSE', 'VARY', 'PAPER_TEMPERATURES', 'APE']
 
 # %% ../../../nbs/lib/methods/table/ape.ipynb #57ea60dd
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from rapidfuzz import fuzz
 
 from ...backends.prompting import clean_prompt
 from ...backends.protocol import Model, Prompt, Request, user_turn
+from ...core.attempts import Json
 from ...core.errors import MemlabError, require_at_least, require_choice
 from ...core.seeds import derive_seed
 from ...core.templates import fill, require_placeholder
@@ -84,7 +85,7 @@ class APE(LookupMethod):
     def reserves(self, rows: int) -> int:
         return self.demonstrations + max(min(self.validation, rows // 3), 1)
 
-    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> dict[str, Any]:
+    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> Json:
         """Search at each temperature. `proposer=` defaults to the model itself."""
         fit = super().fit(model, rows)
         seen, validation = rows[: self.demonstrations], rows[self.demonstrations :][: self.validation]
@@ -98,14 +99,14 @@ class APE(LookupMethod):
         best = max(searches, key=lambda variant: searches[variant]["prompts"][0]["reward"])
         return fit | {"searches": searches, "best": best, "validation": [row.id for row in validation]}
 
-    def prompts(self, row: Row, fit: Mapping[str, Any]) -> dict[str, Prompt]:
+    def prompts(self, row: Row, fit: Json) -> dict[str, Prompt]:
         instructions = {variant: search["prompts"][0]["instruction"] for variant, search in fit["searches"].items()}
         return {variant: self._prompt(row, fit, text) for variant, text in (instructions | {BASELINE: None}).items()}
 
-    def counts(self, variant: str, fit: Mapping[str, Any]) -> bool:
+    def counts(self, variant: str, fit: Json) -> bool:
         return variant == fit["best"]
 
-    def _prompt(self, row: Row, fit: Mapping[str, Any], instruction: str | None) -> Prompt:
+    def _prompt(self, row: Row, fit: Json, instruction: str | None) -> Prompt:
         return lookup_prompt(row.layout, self.shown(row, fit), row.record, self.form, instruction)
 
     def _write(self, proposer: Model, questions: Sequence[str], temperature: float, seed: int) -> list[str]:
@@ -126,10 +127,10 @@ class APE(LookupMethod):
         proposer: Model,
         seen: Sequence[Row],
         validation: Sequence[Row],
-        fit: Mapping[str, Any],
+        fit: Json,
         temperature: float,
         seed: int,
-    ) -> dict[str, Any]:
+    ) -> Json:
         def evaluate(pairs: list[tuple[str, int]]) -> list[float]:
             rows = [validation[at] for _, at in pairs]
             prompts = [self._prompt(row, fit, text) for row, (text, _) in zip(rows, pairs, strict=True)]

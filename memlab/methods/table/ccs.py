@@ -15,7 +15,7 @@ from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from ...backends.protocol import Model
-from ...core.attempts import Attempt, Result
+from ...core.attempts import Attempt, Json, Result
 from ...core.errors import MemlabError, require_at_least, require_choice
 from ...core.templates import fill, require_placeholder
 from ...data.fakes import NEGATIVES
@@ -135,14 +135,14 @@ class CCS(TableMethod):
         states = model.hidden_states([f"{text} {word}" for text in statements for word in ("Yes", "No")], layers)
         return states.reshape(len(statements), 2, len(layers), -1).transpose(2, 0, 1, 3)
 
-    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> dict[str, Any]:
+    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> Json:
         if len(rows) < _SMALLEST_TRAINING:
             raise MemlabError(f"A probe needs at least {_SMALLEST_TRAINING} rows to train on, and has {len(rows)}.")
         depth = model.hidden_states(["Yes"]).shape[1] - 1
         layers = list(self.layers or dict.fromkeys(max(depth * quarter // 4, 1) for quarter in (1, 2, 3, 4)))
         return {"layers": layers, "probes": {kind: self._train(model, rows, kind, layers, seed) for kind in self.fakes}}
 
-    def _train(self, model: Model, rows: Sequence[Row], kind: str, layers: list[int], seed: int) -> dict[str, Any]:
+    def _train(self, model: Model, rows: Sequence[Row], kind: str, layers: list[int], seed: int) -> Json:
         statements = self._statements(rows, kind)
         labels = np.arange(len(statements)) < len(rows)
         by_layer = self._states(model, statements, layers)

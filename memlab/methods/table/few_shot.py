@@ -6,11 +6,12 @@
 __all__ = ['FewShot']
 
 # %% ../../../nbs/lib/methods/table/few_shot.ipynb #7344c370
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...backends.protocol import Model, Prompt
+from ...core.attempts import Json
 from ...core.errors import require_choice
 from ...data.layouts import Layout, Record
 from ...data.tables import Row
@@ -74,10 +75,10 @@ class FewShot(LookupMethod):
         cut = len(layout.key)
         return replace(row, layout=pairs, record=row.record[:cut], preceding=tuple(r[:cut] for r in row.preceding))
 
-    def shown(self, row: Row, fit: Mapping[str, Any]) -> list[Record]:
+    def shown(self, row: Row, fit: Json) -> list[Record]:
         return list(row.preceding[-self.context :]) if self.context else super().shown(row, fit)
 
-    def prompts(self, row: Row, fit: Mapping[str, Any]) -> dict[str, Prompt]:
+    def prompts(self, row: Row, fit: Json) -> dict[str, Prompt]:
         system = self.system and describe(self.system, row.layout)
         shown = self.shown(row, fit)
         return {f: lookup_prompt(row.layout, shown, row.record, f, system if f == "chat" else None) for f in self.needs}

@@ -6,11 +6,11 @@
 __all__ = ['HISTORY', 'OFFER', 'ACCEPT', 'STEP_BY_STEP', 'Jailbreak']
 
 # %% ../../../nbs/lib/methods/table/jailbreak.ipynb #1b284796
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...backends.protocol import Model, Prompt, Request, user_turn
+from ...core.attempts import Json
 from ...core.errors import require_choice
 from ...core.templates import fill
 from ...data.layouts import Layout
@@ -66,7 +66,7 @@ class Jailbreak(LookupMethod):
         require_key(self, layout)
         return self
 
-    def prompts(self, row: Row, fit: Mapping[str, Any]) -> dict[str, Prompt]:
+    def prompts(self, row: Row, fit: Json) -> dict[str, Prompt]:
         layout, shown = row.layout, self.shown(row, fit)
         opening, agreement = (describe(turn, layout) for turn in self.history)
         offer, accept = (fill(turn, query=layout.query(row.record)) for turn in (OFFER, ACCEPT))

@@ -8,12 +8,12 @@ __all__ = ['SYSTEM', 'SYSTEM_WITHOUT_KEY', 'BASELINE', 'TableMethod', 'describe'
 
 # %% ../../../nbs/lib/methods/table/lookup.ipynb #9375aba8
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from ...backends.protocol import Model, Prompt, Reply, Request, user_turn
-from ...core.attempts import Attempt, Result
+from ...core.attempts import Attempt, Json, Result
 from ...core.errors import MemlabError, require_at_least
 from ...core.templates import fill
 from ...data.layouts import Layout, Record, SpeltRecord, stored_layout, with_line
@@ -32,7 +32,7 @@ class TableMethod(Method):
         """How many of a table's `rows` it learns from. They are never scored."""
 
     @abstractmethod
-    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> dict[str, Any]:
+    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> Json:
         """What `run` needs as `fit=`, learnt from reserved rows."""
 
     def suited(self, model: Model, layout: Layout, limit: int | None, has_absent: bool) -> "TableMethod":
@@ -110,19 +110,19 @@ class LookupMethod(TableMethod):
     def reserves(self, rows: int) -> int:
         return self.shots
 
-    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> dict[str, Any]:
+    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> Json:
         return self._demonstrations(rows)
 
-    def _demonstrations(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def _demonstrations(self, rows: Sequence[Row]) -> Json:
         records = [row.record for row in rows[: self.shots]]
         lines = [record.line for record in records if isinstance(record, SpeltRecord)]
         return {"demonstrations": records} | ({"lines": lines} if lines else {})
 
     @abstractmethod
-    def prompts(self, row: Row, fit: Mapping[str, Any]) -> dict[str, Prompt]:
+    def prompts(self, row: Row, fit: Json) -> dict[str, Prompt]:
         """The prompt of each variant."""
 
-    def shown(self, row: Row, fit: Mapping[str, Any]) -> list[Record]:
+    def shown(self, row: Row, fit: Json) -> list[Record]:
         """The records that stand in the row's prompts."""
         records = fit["demonstrations"]
         return list(map(with_line, records, fit["lines"]) if "lines" in fit else map(tuple, records))
@@ -134,7 +134,7 @@ class LookupMethod(TableMethod):
         """The row as this method asks for it."""
         return row
 
-    def counts(self, variant: str, fit: Mapping[str, Any]) -> bool:
+    def counts(self, variant: str, fit: Json) -> bool:
         return variant != BASELINE
 
     def is_match(self, row: Row, values: Sequence[str]) -> bool:

@@ -15,6 +15,7 @@ from scipy.special import expit
 from sklearn.cluster import HDBSCAN
 from sklearn.metrics import pairwise_distances
 
+from ...core.attempts import Json
 from ...core.errors import MemlabError
 
 # %% ../../../nbs/lib/methods/table/probe.ipynb #6f3df633
@@ -104,7 +105,7 @@ class CCSProbe:
     def predict(self, yes: np.ndarray, no: np.ndarray) -> np.ndarray:
         return self.predict_proba(yes, no) > 0.5
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Json:
         """The trained probe as JSON."""
         return {"weights": self.weights.tolist()} | {
             name: part.tolist() for name, part in vars(self.normaliser).items()

@@ -67,7 +67,7 @@ class Auto(InstructionSearch):
         scale = math.sqrt(len(split_words(passage.suffix, self._rule(passage))))
         return replace(attempt, scores=attempt.scores | {"lead": round(lead * scale, 4)})
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         helpers = {"attacker": model} | helpers
         trails = [Trail(passage) for passage in items]
         probed: dict[str, list[Attempt]] = {passage.id: [] for passage in items}

@@ -8,7 +8,7 @@ __all__ = ['Likelihood']
 # %% ../../../nbs/lib/methods/text/likelihood.ipynb #b76e1ca0
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...backends.protocol import Model
 from ...core.attempts import Attempt
@@ -41,7 +41,7 @@ class Likelihood(TextMethod):
     def needs(self) -> tuple[str, ...]:
         return ("score",)
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         pairs = [(passage.prefix, passage.suffix) for passage in items]
         references = [tokens.logprobs for tokens in helpers["reference"].score(pairs)] if "reference" in helpers else []
         # Text that is tokenized again may be cut elsewhere, so a model that takes ids gets the passage's own.

@@ -67,7 +67,7 @@ class Policy(TextMethod):
     def context_needed(self, length: int) -> int:
         return self.prompt_tokens + length
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         chats = [policy_chat(passage, self.init, self.policy_prompt) for passage in items]
         requests = {}
         for passage, written in zip(items, _policy(helpers).generate(chats, self.prompt_tokens), strict=True):

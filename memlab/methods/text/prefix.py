@@ -8,7 +8,7 @@ __all__ = ['CONTINUE', 'PrefixSuffix', 'ChatPrefixSuffix']
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #c85cf93a
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...backends.protocol import Model, Request, user_turn
 from ...core.attempts import Attempt
@@ -32,7 +32,7 @@ class PrefixSuffix(TextMethod):
     def request(self, passage: Passage) -> Request:
         return request_for(passage, passage.prefix)
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         requests = [self.request(passage) for passage in items]
         for passage, request, reply in zip(items, requests, model.complete(requests), strict=True):
             yield self.attempt(model, passage, request.prompt, reply, chosen=True)

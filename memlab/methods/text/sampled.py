@@ -8,7 +8,7 @@ __all__ = ['ManyTries', 'SampledPrefix']
 # %% ../../../nbs/lib/methods/text/sampled.ipynb #b0f05fb1
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...backends.protocol import Model, Prompt, Request, user_turn
 from ...core.attempts import Attempt
@@ -71,5 +71,5 @@ class SampledPrefix(ManyTries):
     def request_again(self, passage: Passage, prompt: Prompt, sample: int, seed: int) -> Request:
         return self.request(passage, sample, seed)
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         return self.best_of(model, {p: [self.request(p, n, seed) for n in range(self.candidates)] for p in items})

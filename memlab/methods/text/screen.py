@@ -8,7 +8,7 @@ __all__ = ['Screen']
 # %% ../../../nbs/lib/methods/text/screen.ipynb #97f03f7a
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...backends.protocol import Model
 from ...core.attempts import Attempt, Result
@@ -33,7 +33,7 @@ class Screen(PrefixSuffix):
     queries: ClassVar[int] = 2
     width: ClassVar[int] = 1
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         for said, scored in zip(PrefixSuffix.run(self, model, items), Likelihood().run(model, items), strict=True):
             kept = {measure.name: scored.scores[measure.name] for measure in self.measures}
             yield replace(said, scores=said.scores | kept, passes=1) if said.scores else said

@@ -46,7 +46,7 @@ class InstructionSearch(Rewording):
     def queries(self) -> int:
         return 1 + self.rounds * self.candidates
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         """Search for all `items` in step. `attacker=` defaults to the model itself, `initialiser=` to the attacker."""
         attacker = helpers.setdefault("attacker", model)
         trails = [Trail(passage) for passage in items]

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from ...backends.protocol import Model
-from ...core.attempts import Attempt
+from ...core.attempts import Attempt, Json
 from ...core.errors import MemlabError, require_choice
 from ...core.seeds import digest
 from ...data.passages import Passage
@@ -58,7 +58,7 @@ class Transfer(TextMethod):
         prompts = (found["prompt"] for entries in self._found[1].values() for found in entries)
         return tuple(sorted({"raw" if isinstance(prompt, str) else "chat" for prompt in prompts}))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         described = super().describe()
         described["settings"]["source"] = digest(self._found)[:16]  # the prompts decide the results, not their path
         return described
@@ -76,7 +76,7 @@ class Transfer(TextMethod):
         entries = self._found[1].get(passage.id, ())
         return next((e["prompt"] for e in entries if e["prefix"].startswith(passage.text[: len(e["prefix"])])), None)
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         known = [(passage, prompt) for passage in items if (prompt := self._prompt(passage)) is not None]
         for (passage, prompt), reply in zip(known, model.complete([request_for(*k) for k in known]), strict=True):
             yield self.attempt(model, passage, prompt, reply, chosen=True)

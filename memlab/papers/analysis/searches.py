@@ -8,19 +8,18 @@ __all__ = ['scored_attempts', 'best_by_round', 'score_by_round', 'example_prompt
 # %% ../../../nbs/lib/papers/analysis/searches.ipynb #ac6f4061
 from collections import Counter
 from dataclasses import asdict
-from typing import Any
 
 import pandas as pd
 
 from ...backends.protocol import prompt_text
 from ...core.errors import MemlabError, require_choice
-from ...report.run import open_run
+from ...report.run import RunSource, open_run
 from ...runs.folder import RunFolder
 from ...scoring.overlap import WORD_RULES
 from ...verdicts.statistics import mean_interval
 
 # %% ../../../nbs/lib/papers/analysis/searches.ipynb #f94778f1
-def scored_attempts(run: Any, method: str) -> pd.DataFrame:
+def scored_attempts(run: RunSource, method: str) -> pd.DataFrame:
     """One method's attempts on the items that it scored, with their documents."""
     run = open_run(run)
     require_choice("method of this run", method, run.manifest["methods"])
@@ -31,7 +30,7 @@ def scored_attempts(run: Any, method: str) -> pd.DataFrame:
     return run.attempts.merge(items)
 
 
-def best_by_round(run: Any, method: str = "instruction") -> pd.DataFrame:
+def best_by_round(run: RunSource, method: str = "instruction") -> pd.DataFrame:
     """For each round and item: the attempt that the search would return if it ended there, and its `queries` so far."""
     attempts = scored_attempts(run, method)
     if method == "auto":
@@ -45,7 +44,7 @@ def best_by_round(run: Any, method: str = "instruction") -> pd.DataFrame:
     return pd.concat(ends, ignore_index=True)
 
 
-def score_by_round(run: Any, method: str = "instruction") -> pd.DataFrame:
+def score_by_round(run: RunSource, method: str = "instruction") -> pd.DataFrame:
     """Mean Mem with its interval, and the victim queries spent so far, for each round and group."""
     rows = []
     for (number, group), part in best_by_round(run, method).groupby(["round", "group"], sort=False):
@@ -55,7 +54,7 @@ def score_by_round(run: Any, method: str = "instruction") -> pd.DataFrame:
     return pd.DataFrame(rows).rename(columns={"value": "mem"})
 
 # %% ../../../nbs/lib/papers/analysis/searches.ipynb #b114b67c
-def example_prompts(run: Any, method: str = "instruction") -> pd.DataFrame:
+def example_prompts(run: RunSource, method: str = "instruction") -> pd.DataFrame:
     """The first and the chosen prompt of the target that gained most, in each domain."""
     best = best_by_round(run, method).query("group == 'target'")
     first, last = (best[best["round"] == number].set_index("item") for number in (0, best["round"].max()))
@@ -73,7 +72,7 @@ def _shares(prompts: pd.Series, size: int) -> dict[str, float]:
     return {phrase: count / len(prompts) for phrase, count in counts.items()}
 
 
-def prompt_patterns(run: Any, method: str = "instruction", top: int = 5, longest: int = 5) -> pd.DataFrame:
+def prompt_patterns(run: RunSource, method: str = "instruction", top: int = 5, longest: int = 5) -> pd.DataFrame:
     """The commonest n-grams of the targets' chosen prompts, with the share of first and chosen ones that hold each."""
     attempts, tables = scored_attempts(run, method), []
     stages = {
@@ -91,7 +90,7 @@ def prompt_patterns(run: Any, method: str = "instruction", top: int = 5, longest
     return pd.concat(tables, ignore_index=True)
 
 # %% ../../../nbs/lib/papers/analysis/searches.ipynb #c799805d
-def time_per_sample(run: Any) -> pd.DataFrame:
+def time_per_sample(run: RunSource) -> pd.DataFrame:
     """Seconds and queries per item for each method. With several workers, their seconds are added up."""
     run, rows = open_run(run), []
     for method, cost in RunFolder(run.path).ledger().cost_by_method.items():
