@@ -33,6 +33,7 @@ class Coverage:
     def __init__(self, windows: Sequence[Window], estimates: np.ndarray, threshold: float, slack: float) -> None:
         self.estimates, self.threshold, self.slack = estimates, threshold, slack
         self.untested, self.covered = list(windows), np.zeros(len(estimates), bool)
+        self.spared: set[Window] = set()  # those that the caller knows to be of no interest
         self._tested: list[tuple[Window, np.ndarray]] = []
 
     def record(self, window: Window, logprobs: np.ndarray, covers: bool) -> None:
@@ -57,7 +58,8 @@ class Coverage:
 
     def next_windows(self) -> list[Window]:
         """Candidates that would cover all that is left, if every one passed. None when the search is over."""
-        chances = {w: self._chance(w) for w in self.untested if not self.covered[w.start : w.end].all()}
+        left = (w for w in self.untested if w not in self.spared and not self.covered[w.start : w.end].all())
+        chances = {window: self._chance(window) for window in left}
         hoped, chosen = self.covered.copy(), []
 
         def gain(window: Window) -> int:

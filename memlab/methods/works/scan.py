@@ -15,13 +15,21 @@ import numpy as np
 
 from ...backends.protocol import Model
 from ...core.errors import require_at_least
+from ...data.segments import Window
 from ...data.tokens import Tokenizer
 from .candidates import Coverage, by_character
 from .long_pass import LongPass
 from .sliding_window import SlidingWindow, Tested
+from ...scoring.surprise import is_predictable
 
 # %% ../../../nbs/lib/methods/works/scan.ipynb #61f59558
 _JITTER = 5  # tokens by which a window, tokenized afresh, may lie beside its place in the long pass
+
+
+def _drop_patterns(search: Coverage, text: str, tested: Window) -> None:
+    """A window that is a pattern covers nothing. Of those that overlap it, only the other patterns can be spared."""
+    beside = (window for window in search.untested if window.start < tested.end and tested.start < window.end)
+    search.spared |= {w for w in beside if is_predictable(text[w.start : w.end], text[w.opens : w.start])}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +64,11 @@ class Scan(SlidingWindow):
         while due := [(at, window) for at, search in enumerate(searches) for window in search.next_windows()]:
             found = self._test(model, [(passes[at].segment, window) for at, window in due], reference)
             for (at, window), one in zip(due, found, strict=True):
-                searches[at].record(window, by_character(window.tokens, one.scores), covers=one.passed)
+                is_pattern = one.set_aside == "pattern"
+                searches[at].record(
+                    window, by_character(window.tokens, one.scores), covers=one.passed and not is_pattern
+                )
                 tested[at].append(one)
+                if is_pattern:
+                    _drop_patterns(searches[at], passes[at].segment.text, window)
         return tested

@@ -173,7 +173,7 @@ class WorksView(View):
             return [_share(work), *further, f"{work.spans:,.0f}", f"{work.longest_tokens:,.0f}"]
 
         about = (
-            f"{self.described['summary']} “Nearly” is further text that the model recited with small differences. "
+            "“Nearly” is further text that the model recited with small differences. "
             "“Set aside” is text that it gives, but that continues a pattern, stands in a control, or comes from the "
             "reference model too. A greedy run is tokens in a row that were each the model’s first choice."
         )
