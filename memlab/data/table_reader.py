@@ -119,6 +119,12 @@ def _respelling(name: str, values: Sequence[str]) -> str | None:
         return f"whole numbers with a decimal point, such as {values[0]!r}"
     if values and re.search(r"(?i)date|day", name) and all(re.fullmatch(r"[2-5]\d{4}", value) for value in values):
         return f"dates as a spreadsheet's serial numbers, such as {values[0]!r}"
+    if values and all(re.fullmatch(r"[$€£] ?[\d.]+|[\d.]+ ?([$€£%]|[a-zA-Z]{1,3})", value) for value in values):
+        return f"numbers with their units, such as {values[0]!r}"
+    first: dict[str, str] = {}
+    for value in values:
+        if (other := first.setdefault(value.casefold().rstrip("."), value)) != value:
+            return f"one value in two spellings, {other[:40]!r} and {value[:40]!r}"
     found = ((what, value) for what, form in _RESPELT.items() for value in values if re.search(form, value))
     return next((f"{what}, such as {value[:40]!r}" for what, value in found), None)
 
