@@ -7,7 +7,7 @@ import pytest
 import memlab
 from memlab.backends.scripted import ScriptedModel
 
-ROWS = [(n, f"Port {chr(65 + n)}ar, Quay", f"{n + 1:02}-Mar-1994", 40 + 7 * n) for n in range(14)]
+ROWS = [(n, f"Port {chr(65 + n)}ar, Quay", f"{n + 1:02}-Mar-1994", 7 ** (n + 5) % 997) for n in range(14)]
 NAMES = ("id", "port", "day", "due")
 FILES = {
     "an empty column": ("", "{}|{}|{}||{}", {}),
