@@ -455,7 +455,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                              'memlab/core/errors.py'),
                                     'memlab.core.errors.require_choice': ('lib/core/errors.html#require_choice', 'memlab/core/errors.py')},
             'memlab.core.evidence': { 'memlab.core.evidence.Source': ('lib/core/evidence.html#source', 'memlab/core/evidence.py'),
-                                      'memlab.core.evidence.source_of': ('lib/core/evidence.html#source_of', 'memlab/core/evidence.py'),
                                       'memlab.core.evidence.without_secrets': ( 'lib/core/evidence.html#without_secrets',
                                                                                 'memlab/core/evidence.py')},
             'memlab.core.folders': { 'memlab.core.folders.cache_folder': ('lib/core/folders.html#cache_folder', 'memlab/core/folders.py'),

@@ -242,10 +242,7 @@ def read_records(
     records = _collected(_located(source, files, names), shape, id_column)
     if not records:
         name = source if isinstance(source, str | os.PathLike) else "The input"
-        why = [
-            f"{where} {fault}. Name the fields with --fields (fields= in Python)."
-            for where, fault in records.skipped[:1]
-        ]
+        why = [f"{where} {fault}. Name the fields with fields=." for where, fault in records.skipped[:1]]
         raise MemlabError(" ".join([f"{name} holds no usable record.", *why]))
     records.sources = [file.source for file in files]
     records.notes = [note for file in files for note in file.notes]
