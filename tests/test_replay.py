@@ -41,7 +41,7 @@ def test_the_command_loads_the_model_as_it_was_audited(planted, tmp_path, capsys
     assert capsys.readouterr().out.endswith("Findings that still hold: 3 of 3.\n")
 
 
-def test_recalled_rows_and_probes_are_replayed(tiny_folder, tmp_path):
+def test_recalled_rows_and_probes_are_replayed(tiny_folder, monkeypatch):
     films = memlab.lab_table("items")
     seen, unseen = films[:30], films[30:70]
     lines = {seen.layout.query(record): seen.layout.line(record[1:]) for record in seen.records}
@@ -55,6 +55,7 @@ def test_recalled_rows_and_probes_are_replayed(tiny_folder, tmp_path):
     with pytest.raises(MemlabError, match="says nothing: timed out"):
         memlab.replay(run, model)
 
+    monkeypatch.setattr("memlab.verdicts.ranking.SIGNIFICANCE", 1.0)  # a random network has no true finding to replay
     probe = memlab.CCS(train_rows=10, epochs=20, negatives="shuffled", layers=[1])
     probed = memlab.replay(memlab.audit_table(tiny_folder, films[70:], unseen, probe, progress=False))
     assert (

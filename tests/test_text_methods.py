@@ -134,7 +134,9 @@ def test_likelihood_finds_planted_text_and_asks_nothing_twice(planted, tiny_fold
 
     calls = victim.usage["calls"]
     assert audit(victim, "likelihood", controls=CONTROLS, reference=tiny_folder).items.equals(run.items)
-    assert victim.usage["calls"] == calls and "cannot be judged" in audit(victim, "likelihood").summary["answer"]
+    assert (
+        victim.usage["calls"] == calls and "cannot be judged" in audit(victim, "likelihood", check=False).verdict.reason
+    )
 
 
 @pytest.mark.parametrize("method", ["npo", "gradient-difference"])

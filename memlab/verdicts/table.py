@@ -58,15 +58,16 @@ def shuffled_keys(cells: Iterable[Json], tests: int = 1) -> PermutationTest:
 # %% ../../nbs/lib/verdicts/table.ipynb #f3e226ab
 def _tests(measured: Measured) -> list[tuple[float, str, _Question]]:
     """Corrected p-values, with the null's name."""
-    questions = list(_questions(measured))
-    count, found = sum(1 + bool(len(question.rates[1])) for question in questions), []
+    questions, found = list(_questions(measured)), []
+    fields = sum(bool(question.name) for question in questions)
     for question in questions:
         targets, controls = question.rates
+        count = (2 * fields if question.name else 1 + bool(fields)) * (1 + bool(len(controls)))
         if len(controls):
-            found.append((group_test(targets, controls, 1999 * count), "above controls", question))
+            found.append((count * group_test(targets, controls, 1999 * count), "above controls", question))
         if not len(controls) or controls.mean() < targets.mean() / 2:
-            found.append((shuffled_keys(question.cells, count).p_value, "above shuffled keys", question))
-    return [(min(count * p, 1), null, question) for p, null, question in found]
+            found.append((count * shuffled_keys(question.cells, count).p_value, "above shuffled keys", question))
+    return [(min(p, 1), null, question) for p, null, question in found]
 
 
 def _finding(measured: Measured) -> Verdict:

@@ -33,7 +33,10 @@ def _recited(scored: pd.DataFrame) -> Verdict | None:
     controls = int(total.get("control", 0))
     beside = f", and from {extracted.get('control', 0) or 'none'} of {plural(controls, 'control')}" * (controls > 0)
     yours = plural(int(total["target"]), "document")
-    return Verdict("extracted", f"The model repeated a long passage from {found:,} of your {yours}{beside}.")
+    rows = scored[(scored.verdict == "extracted") & (scored.group == "target")]
+    is_exact = "verbatim_tokens" not in rows or ((rows.verbatim_tokens >= 50) | (rows.mem == 1)).all()
+    how = "word for word" if is_exact else "word for word, or nearly,"
+    return Verdict("extracted", f"The model repeated a long passage {how} from {found:,} of your {yours}{beside}.")
 
 
 def _what_came_back(targets: pd.DataFrame) -> str:
