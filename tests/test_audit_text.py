@@ -135,6 +135,20 @@ def test_a_model_that_no_method_uses_is_refused_as_a_role_and_warned_of_as_a_key
     assert by_role.manifest["settings"] == by_keyword.manifest["settings"] and "reference_mem" in by_role.items
 
 
+def test_a_method_with_a_score_of_its_own_is_ranked_and_reported_by_it(reciter):
+    class Wordy(memlab.TextMethod):
+        name, summary, statistic, access = "wordy", "Counts the reply's words.", "length", "prefix-only"
+
+        def run(self, model, items, *, seed=0):
+            for passage, reply in zip(items, model.generate([passage.prefix for passage in items]), strict=True):
+                yield memlab.Attempt(
+                    passage.id, passage.prefix, reply.text, scores={"length": len(reply.text)}, chosen=True
+                )
+
+    run = audit(reciter, method=Wordy())
+    assert run.verdict.label == "extracted" and run.summary["details"][0].startswith("Length, by the “wordy” method")
+
+
 def test_one_document_is_announced_in_the_singular(reciter, capsys):
     audit(reciter, DOCUMENTS[:1], progress=True)
     assert "on 1 target and " in capsys.readouterr().out

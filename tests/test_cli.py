@@ -12,7 +12,9 @@ def command(monkeypatch, capsys, tmp_path, tiny_folder):
     monkeypatch.chdir(tmp_path)
     write_documents(tmp_path / "mine.jsonl", memlab.lab_corpus("train")[:2])
     (tmp_path / "empty.jsonl").touch()
-    (tmp_path / "films.csv").write_text("id,title,year\n" + "".join(f"{n},Film {n * 7},19{n}\n" for n in range(10, 18)))
+    (tmp_path / "films.csv").write_text(
+        "id,title,year\n" + "".join(f"{n},Film {n**3 % 97},19{n**2 % 89}\n" for n in range(10, 18))
+    )
     (tmp_path / "tiny").symlink_to(tiny_folder)
 
     def command(line):

@@ -45,6 +45,14 @@ def test_an_unfinished_format_1_run_resumes_and_replays(tmp_path):
     assert memlab.replay(run).holds.tolist() == [True, True]
 
 
+def test_a_table_that_two_releases_scored_is_judged_on_whole_rows(tmp_path):
+    run = memlab.open_run(copy_of("table", tmp_path))
+    lines = [json.loads(line) for line in (run.path / "results.jsonl").read_text().splitlines()]
+    lines[0]["result"]["evidence"]["fields"] = {name: {"truth": "", "answers": []} for name in "ab"}
+    (run.path / "results.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert memlab.open_run(run.path).rejudge().summary["methods"]["few-shot"]["rule"] == "lookup"
+
+
 def test_a_finished_format_1_run_replays(tmp_path):
     checked = memlab.replay(copy_of("pythia-text", tmp_path))
     assert checked.finding.tolist() == ["extracted", "above controls", "above controls"] and checked.holds.all()

@@ -41,7 +41,8 @@ class _Question:
 
 def _questions(measured: Measured) -> Iterator[_Question]:
     items, evidence = measured.items[measured.items.score.notna()], list(filter(None, measured.evidence))
-    fields = list(evidence[0].get("fields", ())) if evidence else []
+    # Rows that an earlier release scored have no fields, and then only whole rows can be compared.
+    fields = list(evidence[0]["fields"]) if evidence and all("fields" in row for row in evidence) else []
     for name in [None, *fields * (len(fields) > 1)]:
         cells = [row if name is None else row["fields"][name] for row in evidence]
         column = "guessable" if name is None else f"guessable_{name}"
