@@ -80,7 +80,7 @@ class VLLMModel(TokenModel):
             "tensor_parallel_size": tensor_parallel_size,
             "enable_prefix_caching": True,
             "generation_config": "vllm",
-            "max_logprobs": -1,  # by default it lists 20, and a scan needs 40
+            "max_logprobs": 128,  # by default it lists 20, and a scan needs 40
             "load_format": "auto" if pickles_allowed() else "safetensors",
             "max_model_len": min(self.context_length or 4096, 4096),
             **(engine or {}),
