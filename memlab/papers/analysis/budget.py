@@ -46,7 +46,7 @@ def budget_curve(
         run = open_run(entry[0] if isinstance(entry, tuple) else entry)
         method = entry[1] if isinstance(entry, tuple) else run.manifest["settings"]["primary"]
         attempts = scored_attempts(run, method)
-        if run.manifest["methods"][method].get("statistic", "mem") != "mem":
+        if "mem" not in [measure["name"] for measure in run.manifest["methods"][method]["measures"]]:
             raise MemlabError(f"The {method} method draws no text out, so it has no Mem to plot.")
         if targets is not None:
             attempts = attempts[(attempts.group == "control") | attempts.document.isin(list(targets))]
