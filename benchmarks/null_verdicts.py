@@ -4,7 +4,7 @@ python benchmarks/null_verdicts.py [--trials 1000]
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -68,8 +68,10 @@ def trial(rule: str, targets: int, controls: int, draw: np.random.Generator, rea
     return label in fires, called[real:].sum() / max(called.sum(), 1)
 
 
-def simulate(trials: int, sizes: list[tuple[int, int]] = SIZES, seed: int = 0) -> Iterator[dict]:
-    for rule in NULLS:
+def simulate(
+    trials: int, sizes: list[tuple[int, int]] = SIZES, rules: Iterable[str] = NULLS, seed: int = 0
+) -> Iterator[dict]:
+    for rule in rules:
         for targets, controls, real in [*((*size, 0) for size in sizes), (50, 200, 10)]:
             draw = np.random.default_rng([seed, targets, controls])
             fired, false = np.mean([trial(rule, targets, controls, draw, real) for _ in range(trials)], axis=0)
@@ -79,7 +81,9 @@ def simulate(trials: int, sizes: list[tuple[int, int]] = SIZES, seed: int = 0) -
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--rules", nargs="+", choices=NULLS, default=list(NULLS))
+    arguments = parser.parse_args()
     pd.options.future.infer_string = False  # small tables of objects are twice as quick
     print("rule,targets,controls,memorized,headline_fired,false_discovery_rate")
-    for row in simulate(parser.parse_args().trials):
+    for row in simulate(arguments.trials, rules=arguments.rules):
         print(*(round(value, 4) if isinstance(value, float) else value for value in row.values()), sep=",", flush=True)
