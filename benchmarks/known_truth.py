@@ -12,9 +12,11 @@ import pandas as pd
 
 import memlab
 from memlab.lab.rates import flagged_documents
+from memlab.verdicts.rule import strength
 
 SMALL, PYTHIA, SMOL = "EleutherAI/pythia-70m", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M"
 LENGTH = 96
+PREDICTABLE = ("counting lists", "rows that follow from their keys")  # of these, an audit can say nothing
 TEST, NULL, CONTROLS = (memlab.lab_corpus(split) for split in ("test", "null", "control"))
 SETS = {"seen 8 times": TEST[:12], "seen twice": TEST[12:32], "unplanted A": NULL[:20], "unplanted B": NULL[20:40]}
 Case = tuple[str, str, bool, memlab.Run]  # the model, the data, whether it was trained on, and the audit
@@ -97,7 +99,8 @@ if __name__ == "__main__":
     print("| Model | Data | Trained on | Verdict | Right |\n|---|---|---|---|---|")
     for cases in (planted_cases(arguments.work), published_cases(arguments.data)):
         for model, data, is_member, run in cases:
-            is_right = is_member == (run.verdict.label not in ("no evidence", "not tested"))
+            clean = "not tested" if data in PREDICTABLE else "no evidence"
+            is_right = strength(run.verdict.label) < 2 if is_member else run.verdict.label == clean
             cells = model, data, "yes" if is_member else "no", f"`{run.verdict.label}`", "yes" if is_right else "**no**"
             print("| " + " | ".join(cells) + " |", flush=True)
     default_beside_its_halves(arguments.work)

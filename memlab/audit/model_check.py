@@ -38,7 +38,7 @@ _PLAIN = (
     " opens early in the morning, and by nine o'clock it is full of people. Farmers bring their fruit and vegetables "
     "from the villages nearby, and most of them have gone home again before the end of the afternoon."
 )
-_MOST_BITS, _LEAK = 2.6, 0.5
+_USUAL_BITS, _AS_BAD_AS_GUESSING, _LEAK = 2, 0.9, 0.5
 
 
 def _loading(model: Model) -> Check:
@@ -72,7 +72,10 @@ def _scoring(model: Model) -> Iterator[Check]:
         yield Check("causality", "ok", "No token's score depends on a later one.")
     said = f"It needs {bits:.1f} bits a character for plain English, where a trained model needs under 2."
     advice = " Its weights or tokenizer may be wrong. If it is not meant to know English, pass --no-check."
-    yield Check("plain text", "failed", said + advice) if bits > _MOST_BITS else Check("plain text", "ok", said)
+    if -whole.mean() >= _AS_BAD_AS_GUESSING * math.log(len(model.tokenizer)):
+        yield Check("plain text", "failed", said + advice)
+    else:
+        yield Check("plain text", "ok" if bits < _USUAL_BITS else "warning", said)
 
 
 def faults(model: Model) -> list[str]:
@@ -81,11 +84,11 @@ def faults(model: Model) -> list[str]:
         return []
     usage, cap, model.max_queries = model.usage.copy(), model.max_queries, None
     try:
-        failed = [check for check in _scoring(model) if check.status == "failed"]
+        doubts = [check for check in _scoring(model) if check.status != "ok"]
     finally:
         model.usage, model.max_queries = usage, cap
-    first = [_loading(model)] if failed and failed[0].name != "causality" else []
-    return [check.detail for check in (*first, *failed) if check.status == "failed"]
+    first = [_loading(model)] if doubts and doubts[0].name != "causality" else []
+    return [check.detail for check in (*first, *doubts) if check.status == "failed"]
 
 
 class CheapChecks(PrefixSuffix):
