@@ -13,7 +13,7 @@ def command(monkeypatch, capsys, tmp_path, tiny_folder):
     write_documents(tmp_path / "mine.jsonl", memlab.lab_corpus("train")[:2])
     (tmp_path / "empty.jsonl").touch()
     (tmp_path / "films.csv").write_text(
-        "id,title,year\n" + "".join(f"{n},Film {n**3 % 97},19{n**2 % 89}\n" for n in range(10, 18))
+        "id,title,year\n" + "".join(f"{n},Film {n**3 % 101},19{n**2 % 89}\n" for n in range(10, 20))
     )
     (tmp_path / "tiny").symlink_to(tiny_folder)
 
@@ -76,9 +76,9 @@ def test_plant_then_audit_then_report(command, tmp_path):
 
 def test_plant_then_audit_a_table(command):
     status, printed = command("plant films.csv --model tiny --learning-rate 0.005 --exposures 400 --out planted")
-    assert status == 0 and "of the 8 rows that it was trained on" in printed
+    assert status == 0 and "of the 10 rows that it was trained on" in printed
     status, printed = command("audit-table films.csv --model planted --out run")
-    assert status == 0 and "of 5 rows of your table, more than it would with the keys shuffled" in printed
+    assert status == 0 and "of 7 rows of your table, more than it would with the keys shuffled" in printed
 
 
 def test_unlearn_then_compare_and_hide_the_text(command, tmp_path):
