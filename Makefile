@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo figures lab export test lint test-notebooks test-python test-smoke test-slow site
+.PHONY: demo figures lab export test lint test-notebooks test-python test-smoke test-slow test-first-half test-second-half site
 
 demo: $(READY)
 	$(BIN)/memlab demo
@@ -20,7 +20,16 @@ export: $(READY)
 	$(BIN)/nbdev-export
 
 test: lint test-notebooks
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-python test-smoke
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-first-half test-second-half
+
+# Two halves of about equal length, one for each core.
+SECOND_HALF := tests/test_repository.py tests/test_interruptions.py
+
+test-first-half: $(READY)
+	$(BIN)/pytest $(addprefix --ignore=,$(SECOND_HALF))
+
+test-second-half: $(READY)
+	$(BIN)/pytest -m 'not slow' $(SECOND_HALF)
 
 lint: $(READY)
 	$(BIN)/ruff check .
