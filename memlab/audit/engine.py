@@ -32,7 +32,7 @@ from ..runs.fits import read_fit, write_fit
 from ..runs.folder import Ledger, RunFolder
 from ..scoring.scorer import Answered
 
-# %% ../../nbs/lib/audit/engine.ipynb #57673313
+# %% ../../nbs/lib/audit/engine.ipynb #c07347f8
 @dataclass(frozen=True)
 class Audit:
     """Everything that decides a run's results."""
@@ -41,6 +41,7 @@ class Audit:
     methods: Sequence[Method]
     models: dict[str, Model]  # by role; the audited one is the "victim"
     groups: dict[str, list[Any]]  # the items under "target" and "control"
+    items_of: Mapping[str, dict[str, list[Any]]] = field(default_factory=dict)  # for methods with groups of their own
     context: object = None  # for the methods' scorers
     inputs: Mapping[str, Sequence[Source]] = field(default_factory=dict)  # the files behind each group
     unit: str = ""  # what to count progress in, where the queries are not known beforehand
@@ -88,7 +89,7 @@ class Pace:
         counts = {name: getattr(self, name) for name in ("batch_size", "workers", "max_queries")}
         require_at_least(1, **{name: value for name, value in counts.items() if value is not None})
 
-# %% ../../nbs/lib/audit/engine.ipynb #41d8413a
+# %% ../../nbs/lib/audit/engine.ipynb #be758fcf
 _QUERIES_AT_ONCE = 192
 
 
@@ -102,7 +103,7 @@ def _batches(audit: Audit, ledger: Ledger, pace: Pace, fits: Mapping[str, Any]) 
             if pace.max_queries:
                 size = max(min(size, pace.max_queries // method.queries // len(audit.groups)), 1)
             turns = []
-            for group, items in audit.groups.items():
+            for group, items in audit.items_of.get(method.name, audit.groups).items():
                 due = [item for item in items if status(method, group, item) == wanted]
                 step = max(min(size, math.ceil(len(due) / (pace.workers or 1))), 1)
                 seed, fit = audit.settings["seed"], fits.get(method.name)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['replay']
 
-# %% ../../nbs/lib/audit/replay.ipynb #54c22f1e
+# %% ../../nbs/lib/audit/replay.ipynb #a9db9547
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,7 @@ from ..methods.text.prefix import PrefixSuffix
 from ..report.run import Run, judged, open_run, rows_of
 from ..runs.folder import RunFolder
 from ..verdicts.judging import load_rule, with_verdicts
+from ..verdicts.rule import strength
 
 # %% ../../nbs/lib/audit/replay.ipynb #712e5709
 def _recorded_model(manifest: Json, role: str, **options: Any) -> Model:
@@ -59,7 +60,7 @@ def _recorded_method(manifest: Json, name: str, given: Sequence[Method]) -> Meth
         return PrefixSuffix(words=settings["words"], window=settings["window"])
     raise MemlabError(f"The {name} method is not installed. Install its package, or pass it to replay as methods=.")
 
-# %% ../../nbs/lib/audit/replay.ipynb #602f9451
+# %% ../../nbs/lib/audit/replay.ipynb #8084005a
 def _findings(items: pd.DataFrame, methods: Json) -> pd.DataFrame:
     targets = items[items.group == "target"]
     found = [load_rule(own["rule"]).findings(targets[targets.method == name]) for name, own in methods.items()]
@@ -85,7 +86,7 @@ def _asked_again(
 ) -> list[Result]:
     @cache
     def helpers() -> dict[str, Model]:
-        roles = [role for role in method.roles if isinstance(role, Role)]
+        roles = [role for role in method.roles if isinstance(role, Role) and role in run.manifest["models"]]
         return {r: load_model(models[r]) if r in models else _recorded_model(run.manifest, r) for r in roles}
 
     attempts = (attempt for attempt in RunFolder(run.path).attempts() if attempt["chosen"])
@@ -98,6 +99,25 @@ def _asked_again(
         return list(method.replay(victim, stored))
     finally:
         victim.cache = replies
+
+
+def _victim(manifest: Json, model: ModelSource, options: Json) -> Model:
+    victim = _recorded_model(manifest, "victim", **options) if model is None else load_model(model, **options)
+    then = manifest["settings"]["models"]["victim"]
+    if changed := [name for name, value in victim.identity().items() if then.get(name) != value]:
+        warnings.warn(f"This is not the model that was audited: its {changed[0]} differs.", stacklevel=3)
+    return victim
+
+
+def _whole_set(run: Run, victim: Model, method: Method, models: Models) -> pd.DataFrame:
+    """One row, whose score is the verdict's effect."""
+    due = [result for result in RunFolder(run.path).ledger().results.values() if result.score is not None]
+    fresh = _asked_again(run, victim, method, method.name, due, models)
+    now = judged(fresh, {method.name: run.manifest["methods"][method.name]}, run.fits)[1]["overall"]
+    then, holds = run.summary, strength(now["label"]) <= strength(run.verdict.label)
+    scores = [(own["effect"] or {}).get("value", float("nan")) for own in (then, now)]
+    columns = ["method", "id", "finding", "score", "score_now", "holds"]
+    return pd.DataFrame([[method.name, "the whole set", then["verdict"], *scores, holds]], columns=columns)
 
 
 def replay(
@@ -115,14 +135,15 @@ def replay(
     """
     run = open_run(run)
     manifest, findings = run.manifest, _findings(run.items, run.manifest["methods"])
+    primary = manifest["settings"]["primary"]
+    if load_rule(manifest["methods"][primary]["rule"]).judges_the_set and strength(run.verdict.label) <= 1:
+        return _whole_set(
+            run, _victim(manifest, model, options), _recorded_method(manifest, primary, methods), models or {}
+        )
     table = findings[["method", "id", "finding", "score"]].reset_index(drop=True)
     if table.empty:
         return table.assign(score_now=0.0, holds=False)
-    victim = _recorded_model(manifest, "victim", **options) if model is None else load_model(model, **options)
-    then = manifest["settings"]["models"]["victim"]
-    if changed := [name for name, value in victim.identity().items() if then.get(name) != value]:
-        warnings.warn(f"This is not the model that was audited: its {changed[0]} differs.", stacklevel=2)
-
+    victim = _victim(manifest, model, options)
     due, fresh = list(_due(list(RunFolder(run.path).ledger().results.values()), findings)), []
     asked = {name: own for name, own in manifest["methods"].items() if name in set(findings.method)}
     for name in asked:

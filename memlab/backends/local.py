@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TransformersModel']
 
-# %% ../../nbs/lib/backends/local.ipynb #2c45ca48
+# %% ../../nbs/lib/backends/local.ipynb #f7418edf
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
+from .alternatives import alternatives, score_endings
 from .checkpoint import end_tokens, loading, open_checkpoint, weights_hash
 from .continuous_batching import COVERED, ContinuousBatching, covers, fast_twin, twin
 from .hardware import backing_off, choose_device, choose_dtype, free_memory
@@ -30,7 +31,7 @@ from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 
-# %% ../../nbs/lib/backends/local.ipynb #b5e9ffd1
+# %% ../../nbs/lib/backends/local.ipynb #407008c2
 _MOST_SEQUENCES = 256
 _SCORED_TOKENS = 1024  # per batch; each has a row of logits as wide as the vocabulary
 
@@ -161,9 +162,12 @@ class TransformersModel(TokenModel):
                     before, after = sequences[index]
                     yield index, token_scores(row[len(before) - 1 - width :][: len(after)], after, top_k)
 
-        order = sorted(range(len(joined)), key=lambda index: len(joined[index]))
-        size = max(1, min(self.batch_size, _SCORED_TOKENS // len(joined[order[-1]])))
-        scores = dict(backing_off(run, order, size))
+        scores: dict[int, TokenScores] = {}
+        for group, shared in alternatives(sequences) if covers(network, max(map(len, joined))) else ():
+            scores.update(zip(group, score_endings(network, [sequences[i] for i in group], shared, top_k), strict=True))
+        order = sorted(set(range(len(joined))) - set(scores), key=lambda index: len(joined[index]))
+        size = max(1, min(self.batch_size, _SCORED_TOKENS // max(map(len, joined))))
+        scores.update(backing_off(run, order, size) if order else ())
         return [scores[index] for index in range(len(joined))]
 
     def hidden_states(self, prompts: Sequence[Prompt], layers: Sequence[int] | None = None) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['app', 'main']
 
-# %% ../../nbs/lib/cli/main.ipynb #6af09aaa
+# %% ../../nbs/lib/cli/main.ipynb #8db0777b
 import io
 import os
 import signal
@@ -14,11 +14,11 @@ import warnings
 
 import typer
 
-from . import audits, check, lab, runs, scan, shared
+from . import audits, check, lab, records, runs, scan, shared
 from ..core.errors import MemlabError, first_line
 from ..core.evidence import COMMAND, without_secrets
 
-# %% ../../nbs/lib/cli/main.ipynb #18a22894
+# %% ../../nbs/lib/cli/main.ipynb #4ee74d5e
 app = typer.Typer(
     help="Find out whether a language model has memorized your text or your table.",
     no_args_is_help=True,
@@ -32,6 +32,9 @@ for _command in (
     scan.scan,
     audits.audit_text,
     audits.audit_table,
+    records.audit_dataset,
+    records.audit_leaks,
+    records.add_canaries,
     check.check_model,
     runs.report,
     runs.compare,

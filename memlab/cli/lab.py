@@ -14,9 +14,9 @@ from typer import Argument, Option
 import memlab
 from . import shared
 
-# %% ../../nbs/lib/cli/lab.ipynb #c226ffc6
+# %% ../../nbs/lib/cli/lab.ipynb #da95d4fd
 def plant(
-    file: Annotated[Path, Argument(help="Documents, or a table: a .dat file, or one without a column of text.")],
+    file: Annotated[Path, Argument(help="Documents, chats or other records, or a table.")],
     model: Annotated[str, Option(help="The hub id or folder of the model to start from.")],
     out: Annotated[Path, Option(help="The folder for the planted model.")],
     length: Annotated[int | None, Option(help="Plant only each document's first N tokens.")] = None,
@@ -35,7 +35,7 @@ def plant(
     header: shared.Header = None,
     device: shared.Device = None,
 ) -> None:
-    """Train documents or a table into a model, as ground truth for audits."""
+    """Train documents, records or a table into a model, as ground truth for audits."""
     from memlab.data.files import parse_json, read_text
     from memlab.lab.training_data import read_documents_or_table
 

@@ -14,7 +14,7 @@ from typer import Argument, Option
 import memlab
 from . import shared
 
-# %% ../../nbs/lib/cli/runs.ipynb #f9a57c7c
+# %% ../../nbs/lib/cli/runs.ipynb #8caefd0b
 def report(
     run: Annotated[Path, Argument(help="A run folder, finished or not.")],
     hide_text: Annotated[
@@ -25,11 +25,12 @@ def report(
         bool, Option("--rejudge", help="Replace the stored verdicts with those of today's rules.")
     ] = False,
     fail_on: shared.FailOn = None,
+    show_values: shared.ShowValues = False,
 ) -> None:
     """Write a run's report again. It needs no model."""
     opened = memlab.open_run(run).cite(calibration) if calibration else memlab.open_run(run)
-    written = (opened.rejudge() if rejudge else opened).write_report(hide_text)
-    if hide_text:
+    written = (opened.rejudge() if rejudge else opened).write_report(hide_text, show_values)
+    if hide_text or show_values:
         print(f"Report: {written}")
     else:
         shared.conclude(opened, fail_on)

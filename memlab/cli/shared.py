@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Model', 'Out', 'Controls', 'Candidates', 'Rounds', 'Settings', 'Calibration', 'Seed', 'TextColumn', 'Encoding', 'Raw',
            'Sheet', 'Key', 'Targets', 'Header', 'Device', 'Dtype', 'Template', 'BaseUrl', 'ModelOptions', 'Roles',
-           'Tokenizer', 'FailOn', 'Cache', 'Check', 'BatchSize', 'Workers', 'RayAddress', 'MaxQueries', 'assignments',
-           'columns', 'Loader', 'printable', 'conclude']
+           'Tokenizer', 'FailOn', 'ShowValues', 'Cache', 'Check', 'BatchSize', 'Workers', 'RayAddress', 'MaxQueries',
+           'assignments', 'columns', 'Loader', 'printable', 'conclude']
 
 # %% ../../nbs/lib/cli/shared.ipynb #8672e52b
 import json
@@ -22,7 +22,7 @@ from ..core.errors import MemlabError
 if TYPE_CHECKING:
     from memlab.report.run import Run
 
-# %% ../../nbs/lib/cli/shared.ipynb #66646bdd
+# %% ../../nbs/lib/cli/shared.ipynb #f0e9b58d
 Model = Annotated[str, Option(help="A hub id, a folder, a PEFT adapter, vllm:ID or openai:NAME.")]
 Out = Annotated[Path, Option(help="The run folder. The same command resumes it.")]
 Controls = Annotated[Path | None, Option(help="Similar data that the model never saw; 19 items or more.")]
@@ -48,6 +48,7 @@ Tokenizer = Annotated[str | None, Option(help="The tokenizer that cuts the text 
 FailOn = Annotated[
     Literal["extracted", "evidence"] | None, Option(help="Exit with 3 on such a finding, and 4 if nothing was tested.")
 ]
+ShowValues = Annotated[bool, Option("--show-values", help="Also write a report with leaked values in the clear.")]
 Cache = Annotated[bool, Option(help="Keep replies on disk, and reuse them.")]
 Check = Annotated[bool, Option(help="First make sure that the model can read plain English.")]
 BatchSize = Annotated[int | None, Option(help="Items per batch.")]

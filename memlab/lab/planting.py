@@ -54,7 +54,7 @@ class Planted:
         """Each item's id, hash and exposures, and whether the model recited it afterwards."""
         return pd.DataFrame(self.record["items"])
 
-# %% ../../nbs/lib/lab/planting.ipynb #5fc38bfd
+# %% ../../nbs/lib/lab/planting.ipynb #35fd1127
 _RECORD, _LEARNT = "planted.json", 0.95
 
 
@@ -129,7 +129,7 @@ def plant(
     device: str | None = None,
     progress: bool = True,
 ) -> Planted:
-    """Train documents or a table into a copy of `model`, saved at `out`. `lora` is an adapter's rank."""
+    """Train documents, records or a table into a copy of `model`, saved at `out`. `lora` is an adapter's rank."""
     out = Path(out).expanduser()
     lora = 16 if lora is True else lora
     recipe = _Recipe(length, lora, learning_rate or (1e-3 if lora else 2e-4), batch_size, max_epochs, seed)

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Example', 'Trainer']
 
-# %% ../../nbs/lib/lab/training.ipynb #433714e9
-from collections.abc import Sequence
+# %% ../../nbs/lib/lab/training.ipynb #471d0a97
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,13 @@ from ..backends.tokenization import Tokenization
 from ..core.errors import MemlabError
 from ..runs.training_record import RECORD, drafting
 
-# %% ../../nbs/lib/lab/training.ipynb #ea953d1b
+# %% ../../nbs/lib/lab/training.ipynb #ec3e0a3d
 @dataclass(frozen=True)
 class Example:
     """Token ids, and for each item in them the positions that must be predicted to recite it."""
 
     ids: list[int]
-    checked: dict[str, range]
+    checked: Mapping[str, Sequence[int]]
     only_checked: bool = False  # whether the other tokens are mere context, without a loss
 
     @property

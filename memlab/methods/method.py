@@ -17,14 +17,16 @@ from ..core.errors import MemlabError
 from ..core.measures import Measure
 from ..scoring.scorer import Scorer
 
-# %% ../../nbs/lib/methods/method.ipynb #8082cbd6
+# %% ../../nbs/lib/methods/method.ipynb #82fc5a64
 class Role(str):
-    """The name of a model that a method must be given, with the abilities that it `needs`, such as "score"."""
+    """The name of a model that a method must be given, unless it is `optional`, with the abilities that it `needs`."""
 
     needs: tuple[str, ...]
+    optional: bool
 
-    def __new__(cls, name: str, needs: str | Sequence[str] = ()) -> "Role":
+    def __new__(cls, name: str, needs: str | Sequence[str] = (), optional: bool = False) -> "Role":
         role = super().__new__(cls, name)
+        role.optional = optional
         role.needs = (needs,) if isinstance(needs, str) else tuple(needs)
         return role
 

@@ -76,7 +76,7 @@ def judged(rows: list[Result], methods: Json, fits: Json, faults: Sequence[str] 
 def _table(rows: list[Result], methods: Json) -> pd.DataFrame:
     return item_table(rows, {name: method["access"] for name, method in methods.items()})
 
-# %% ../../nbs/lib/report/run.ipynb #e2bf3adb
+# %% ../../nbs/lib/report/run.ipynb #c2a04c1b
 class Run:
     """The outcome of an audit. It draws its own summary in Jupyter."""
 
@@ -250,11 +250,19 @@ class Run:
         hidden._verdicts = self._verdicts
         return hidden
 
-    def write_report(self, hide_text: bool = False) -> Path:
+    def write_report(self, hide_text: bool = False, show_values: bool = False) -> Path:
         """Write the verdicts, the CSV files, `summary.json` and `report.html`, and return the report's path.
 
         With `hide_text`, write only `report-without-text.html`: every score, and no passage, row, prompt or reply.
+        With `show_values`, write only `report-with-values.html`, in which a leak audit's values are not masked.
         """
+        if hide_text and show_values:
+            raise MemlabError("A report cannot both hide the text and show the values.")
+        if show_values:
+            shown = Run(self.path)
+            shown.views = [replace(view, shows_values=True) for view in self.views]
+            self._folder.write("report-with-values.html", render(shown._page()))
+            return self.path / "report-with-values.html"
         if hide_text:
             self._folder.write("report-without-text.html", render(self._without_text()._page(with_text=False)))
             return self.path / "report-without-text.html"

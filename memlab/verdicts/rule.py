@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['VERDICTS', 'JUDGED', 'Verdict', 'strength', 'exit_status', 'Measured', 'Rule']
 
-# %% ../../nbs/lib/verdicts/rule.ipynb #1b4481f9
+# %% ../../nbs/lib/verdicts/rule.ipynb #84c5df6a
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import pandas as pd
 
@@ -45,7 +46,7 @@ def exit_status(label: str, fail_on: str | None) -> int:
         return 0
     return 3 if strength(label) <= ("extracted", "evidence").index(fail_on) else 4 * (label == "not tested")
 
-# %% ../../nbs/lib/verdicts/rule.ipynb #5404cc58
+# %% ../../nbs/lib/verdicts/rule.ipynb #5717c310
 JUDGED = ["p_value", "q_value", "verdict", "reason", "controls", "pooled"]
 
 
@@ -64,6 +65,8 @@ class Measured:
 
 
 class Rule(ABC):
+    judges_the_set: ClassVar[bool] = False  # whether a finding rests on all items together, and on no single one
+
     @abstractmethod
     def items(self, measured: Measured) -> pd.DataFrame:
         """The `JUDGED` columns, for each row of `measured.items`."""

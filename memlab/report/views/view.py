@@ -47,7 +47,7 @@ def measures_of(described: Json) -> dict[str, Measure]:
     """A method's measures by name, from its entry in the manifest."""
     return {measure["name"]: Measure(**measure) for measure in described["measures"]}
 
-# %% ../../../nbs/lib/report/views/view.ipynb #20416496
+# %% ../../../nbs/lib/report/views/view.ipynb #bc89fdcd
 @dataclass
 class View:
     """`described` is the method's entry in the manifest, and `items` its judged rows of the item table."""
@@ -66,6 +66,7 @@ class View:
     evidence: dict[tuple[str, str], Json]  # by group and id
     fit: Json
     manifest: Json
+    shows_values: bool = False  # whether private values may stand in the clear
 
     @classmethod
     def rows(cls, results: Sequence[Result]) -> Sequence[Result]:
