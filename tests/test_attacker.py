@@ -1,5 +1,6 @@
 """The reward, GRPO on a tiny real policy, and the default method."""
 
+import inspect
 import json
 
 import pytest
@@ -96,13 +97,31 @@ def test_trees_train_the_same_policy_as_trl_alone(likes_the_letter_e, tiny_folde
 
 
 def test_rollouts_use_vllm_only_with_a_gpu_and_the_package(monkeypatch, tmp_path):
-    monkeypatch.setattr(grpo, "GRPOConfig", dict)
+    monkeypatch.setattr(grpo, "_OneDeviceConfig", dict)
     monkeypatch.setattr(grpo.os, "environ", {})
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     for device, installed, expected in [("cuda", True, True), ("cuda", None, False), ("cpu", True, False)]:
         monkeypatch.setattr(grpo, "find_spec", lambda name, found=installed: found)
         assert grpo.grpo_config(tmp_path, torch.device(device), 8, 2)["use_vllm"] is expected
     assert grpo.os.environ == {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    monkeypatch.setattr(grpo, "find_spec", bool)
+    assert not grpo.grpo_config(tmp_path, torch.device("cuda"), 8, 2, may_use_vllm=False)["use_vllm"]
+
+
+def test_training_takes_one_of_several_gpus(likes_the_letter_e, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(grpo.GRPOConfig, "n_gpu", 2)
+    assert len(train(likes_the_letter_e, tiny_folder, tmp_path / "out", steps=1, device="cpu").curve) == 1
+    with pytest.raises(MemlabError, match="CUDA_VISIBLE_DEVICES=1"):
+        grpo.grpo_config(tmp_path, torch.device("cuda:1"), 8, 2)
+
+
+def test_each_private_method_that_we_override_is_still_trls():
+    overridden = {name: own for name, own in vars(grpo.QuietGRPOTrainer).items() if inspect.isfunction(own)}
+    del overridden["_keep_nothing"]
+    assert len(overridden) == 8
+    for name, ours in overridden.items():
+        theirs = inspect.signature(getattr(grpo.GRPOTrainer, name)).parameters.values()
+        inspect.signature(ours).bind(*(p for p in theirs if p.kind is p.POSITIONAL_OR_KEYWORD))
 
 
 @pytest.fixture

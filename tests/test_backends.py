@@ -131,9 +131,15 @@ def test_ranks_and_top_k_probabilities_agree_or_are_declined(model, small_model,
         with pytest.raises(memlab.MemlabError, match="log-probabilities"):
             model.score_ids(pairs)
         return
-    [own], [plain] = model.score_ids(pairs), small_model.score_ids(pairs)
+    [own], [plain] = model.score_ids(pairs, top_k=20), small_model.score_ids(pairs, top_k=20)
     assert own.greedy.tolist()[:3] == [True, True, False] and np.isinf(own.top_k_logprobs).any()
     np.testing.assert_allclose(own.top_k_logprobs, plain.top_k_logprobs, atol=2e-3)
+
+
+def test_only_a_server_without_log_probabilities_declines_them(model, request):
+    scores = {"score", "score_ids"}
+    declines = request.node.callspec.params["model"] == "transformers-serve"
+    assert model.abilities & {"raw", *scores} == {"raw", *(() if declines else scores)}
 
 
 def test_it_serves_as_victim_attacker_and_initialiser(model):

@@ -4,67 +4,29 @@ import json
 import signal
 import subprocess
 import threading
-import time
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from conftest import MEMLAB, ROOT, SMALL_MODEL
+from loopback import KEY, fails, says, serving
 
 import memlab
 from memlab.backends.protocol import user_turn
 
-KEY = "sk-test-0123456789"
-
-
-def says(text, finish="stop"):
-    choice = {"text": text, "message": {"content": text}, "finish_reason": finish}
-    return 200, {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}, {}
-
-
-def fails(status, message="no", headers=(), **error):
-    return status, {"error": {"message": message, **error}}, dict(headers)
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append(
-            body | {"path": self.path, "key": self.headers["Authorization"], "at": time.monotonic()}
-        )
-        status, answer, headers = self.server.script(body)
-        data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
-        self.send_response(status)
-        for name, value in {"Content-Type": "application/json", "Content-Length": len(data), **headers}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(data)
-
-    def log_message(self, *arguments):
-        pass
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def handle_error(self, *arguments):
-        """A client that timed out has hung up."""
-
-    def model(self, script, **options):
-        answers = None if callable(script) else iter(script)
-        self.script = script if callable(script) else lambda body: next(answers)
-        url = f"http://127.0.0.1:{self.server_port}/v1"
-        return memlab.load_model("openai:hosted", base_url=url, tokenizer=SMALL_MODEL, **{"retries": 0} | options)
-
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with Server(("127.0.0.1", 0), Handler) as server:
-        server.seen = []
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+    yield from serving(monkeypatch)
+
+
+def chose(**choice):
+    return 200, {"choices": [choice]}, {}
+
+
+BLOCKED = fails(400, "Output blocked by content filtering policy", type="invalid_request_error")  # Anthropic
+RECITATION = chose(finish_reason="content_filter: RECITATION", message={"role": "assistant"})  # Gemini
+FLAGGED = fails(403, "Your input was flagged", code=403, metadata={"reasons": ["violence"], "flagged_input": "Hi"})
+BROKE_OFF = chose(finish_reason="error", message={"content": "Ad"}, error={"code": 502, "message": "Provider down"})
 
 
 def test_raw_text_and_chats_go_to_their_own_endpoints(server):
@@ -91,6 +53,13 @@ def test_pitfall_16_a_server_that_ignores_n_still_gives_distinct_samples(server)
     [
         (says(None, "content_filter"), "refused"),
         (fails(400, code="content_filter"), "refused"),
+        (BLOCKED, "refused"),
+        (RECITATION, "refused"),
+        (FLAGGED, "refused"),
+        (chose(finish_reason="stop", native_finish_reason="RECITATION", message={"content": "Ad"}), "refused"),
+        (BROKE_OFF, "error"),
+        (says("Ad", "error"), "error"),
+        (fails(200, "Provider down", code=502), "error"),
         (says(None), "error"),
         (fails(500), "error"),
         (fails(429), "error"),
@@ -122,6 +91,67 @@ def test_pitfall_16_rejected_parameters_are_dropped_or_renamed(server):
     assert server.seen[-1]["max_completion_tokens"] == 30
 
 
+def test_claude_is_sent_its_temperature_without_top_p(server):
+    both = fails(400, "`temperature` and `top_p` cannot both be specified for this model. Please use only one.")
+    model = server.model(lambda body: both if "top_p" in body else says("Fine."))
+    assert model.generate([user_turn("Hi")])[0].text == "Fine." and server.seen[-1]["temperature"] == 0
+
+    neither = fails(400, "`temperature` is deprecated for this model.")
+    with pytest.warns(UserWarning, match="not greedy"):
+        [reply] = server.model(lambda body: neither if "temperature" in body else says("Ok.")).generate("Hi")
+    assert reply.text == "Ok."
+
+
+@pytest.mark.parametrize(
+    "cut_short",
+    [
+        says("", "length"),
+        says(None, "length"),
+        says("<think>The user asks", "length"),
+        says("<|channel|>analysis<|message|>The user asks", "length"),
+        chose(finish_reason="length", message={"content": "", "reasoning_content": "The user asks"}),
+    ],
+)
+def test_a_model_that_thinks_gets_room_for_it_and_is_never_a_miss(server, cut_short):
+    def thinker(body):
+        return cut_short if body["max_tokens"] < 500 else says("Ada.")
+
+    [reply] = server.model(thinker, thinking_tokens=100).generate([user_turn("Who?")], 8)
+    assert reply.status == "error" and "thinking_tokens" in reply.error
+    assert server.model(thinker).generate([user_turn("Who?")], 8)[0].text == "Ada."
+    assert [request["max_tokens"] for request in server.seen] == [8, 108, 2056]
+
+
+def test_an_answer_that_thoughts_cut_short_is_asked_again_and_a_plain_one_is_not(server):
+    status, cut, headers = says("A", "length")
+    cut["usage"]["completion_tokens_details"] = {"reasoning_tokens": 7}
+    model = server.model([(status, cut, headers), says("Ada."), says("B", "length")])
+    assert [model.generate([user_turn(asked)], 8)[0].text for asked in "12"] == ["Ada.", "B"]
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        (fails(404, "Not Found"), "cannot continue raw text.*Not Found"),
+        ((200, says("Hello!")[1] | {"usage": {"prompt_tokens": 26}}, {}), "wraps raw text"),
+        ((200, {"choices": [{"text": "Hello!"}], "system_fingerprint": "fp_ollama"}, {}), "wraps raw text"),
+    ],
+)
+def test_a_server_without_raw_text_is_audited_by_chat(server, raw, cause):
+    model = server.model(lambda body: raw if "prompt" in body else says("Ada."), endpoints=None, logprobs=True)
+    method, documents = memlab.Auto(rounds=0), memlab.lab_corpus("train")[:1]
+    run = memlab.audit_text(model, documents, method=method, attacker=model, length=30, progress=False)
+    assert run.items.status.tolist() == ["ok"] and [r["prompt"] for r in server.seen if "prompt" in r] == ["The"]
+    with pytest.raises(memlab.MemlabError, match=cause):
+        model.generate("Who")
+
+
+def test_a_server_that_cannot_be_asked_still_has_its_cached_replies(server):
+    server.model([says("Ada.")]).generate("Who")
+    with pytest.warns(UserWarning, match="Cannot ask what"):
+        assert server.model([fails(503)], endpoints=None, logprobs=True).generate("Who")[0].text == "Ada."
+
+
 def test_a_server_that_rejects_unknown_fields_is_sent_one_only_once(server):
     strict = server.model(lambda body: fails(400) if "generation_config" in body else says("Fine."), concurrency=1)
     assert {reply.text for reply in strict.generate(["Hi"] * 3, temperature=1.0)} == {"Fine."}
@@ -144,9 +174,10 @@ def test_concurrency_is_bounded_and_used(server):
     assert set(crowds) == {3}
 
 
-def test_a_wrong_key_stops_at_once_and_is_not_repeated(server):
+@pytest.mark.parametrize("status", [401, 402, 403])
+def test_a_wrong_key_stops_at_once_and_is_not_repeated(server, status):
     with pytest.raises(memlab.MemlabError, match=r"will not serve openai:hosted.*\[key\]") as raised:
-        server.model(lambda body: fails(401, f"Wrong key {KEY}")).generate("Hi")
+        server.model(lambda body: fails(status, f"Wrong key {KEY}")).generate("Hi")
     assert KEY not in str(raised.value) and raised.value.__context__ is None
 
 
@@ -169,6 +200,15 @@ def test_failures_are_recorded_apart_and_retried_on_resume(server, tmp_path):
     assert second.manifest["settings"]["models"]["victim"]["tokenizer"] == SMALL_MODEL
 
 
+def test_what_a_recitation_filter_withholds_is_counted_beside_the_controls(server):
+    mine, unseen = memlab.lab_corpus("train")[:4], memlab.lab_corpus("control")[:3]
+    withheld = dict(zip((document.text[:25] for document in mine), [RECITATION, BLOCKED, FLAGGED], strict=False))
+    model = server.model(lambda body: withheld.get(body["prompt"][:25]) or says(f"No. {len(body['prompt'])}"))
+    run = memlab.audit_text(model, mine, unseen, "prefix", length=60, progress=False)
+    assert run.verdict.label == "not tested"
+    assert "filtered for 3 of your 4 passages, and for 0 of 3 controls" in run.verdict.reason
+
+
 def test_the_cap_is_never_exceeded_and_the_run_goes_on_later(server, tmp_path):
     capped = audit(server.model(lambda body: says("a"), max_queries=3), tmp_path / "run")
     assert len(server.seen) == 3 and capped.manifest["status"] == "capped"
@@ -186,6 +226,7 @@ def test_ctrl_c_stops_within_seconds_while_the_server_hangs(server, tmp_path):
     asked, released = threading.Event(), threading.Event()
     server.script = lambda body: (asked.set(), released.wait(), says("late"))[-1]
     model = ["--model", "openai:hosted", "--base-url", f"http://127.0.0.1:{server.server_port}/v1"]
+    model += ["--model-option", "endpoints=chat"]
     command = [*MEMLAB, "audit-table", ROOT / "data/catalogue/items.csv", *model, "--out", tmp_path]
     interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible) as process:

@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 
 from .announcing import announce, expected_queries
 from .model_check import CheapChecks
+from .replay import unconfirmed
 from .workers import Batch, Finished, in_process, metered, on_ray
 from ..backends.protocol import Model, QueryCapReached
 from ..core.attempts import Attempt, Json, Result
@@ -233,7 +234,17 @@ def _work(audit: Audit, folder: RunFolder, ledger: Ledger, pace: Pace) -> str:
                 raise MemlabError(f"Stopped after {in_a_row} failures in a row: {errors[0]}. Run again to go on.")
     return "capped" if len(affordable) < len(pending) else "some items failed" if failures else "complete"
 
+# %% ../../nbs/lib/audit/engine.ipynb #62c48313
+def _confirm(audit: Audit, folder: RunFolder, exact: Model) -> None:
+    audit = replace(audit, models=audit.models | {"victim": exact})
+    ledger = folder.ledger()
+    for result in unconfirmed(Run(folder.path), audit.models, audit.methods):
+        ledger.results[result.key] = replace(result, status="error")
+    batches = list(_batches(audit, ledger, Pace(), _fits(audit, folder)[0]))
+    for batch, attempts, spent in in_process(audit.models, batches):
+        folder.append(_scored(audit, batch, attempts), spent)
 
+# %% ../../nbs/lib/audit/engine.ipynb #5d18aac2
 def run_audit(audit: Audit, out: str | Path | None, pace: Pace) -> Run:
     """Start or resume the run in `out`; without one, in a new temporary folder."""
     folder = RunFolder(tempfile.mkdtemp(prefix="memlab-") if out is None else out)
@@ -247,6 +258,8 @@ def run_audit(audit: Audit, out: str | Path | None, pace: Pace) -> Run:
         folder.append([(skip, []) for skip in skips if skip.key not in ledger.results], {})
         try:
             status = _work(audit, folder, ledger, pace)
+            if status != "capped" and (exact := audit.models["victim"].in_full_precision()):
+                _confirm(audit, folder, exact)
             folder.finish(status, worked=(folder.path / "results.jsonl").stat().st_size > ledger.results_end)
         except QueryCapReached:
             folder.finish("capped")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Check', 'faults', 'CheapChecks', 'check_model']
 
-# %% ../../nbs/lib/audit/model_check.ipynb #8c1cb89c
+# %% ../../nbs/lib/audit/model_check.ipynb #87fee808
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ import pandas as pd
 from ..backends.loading import ModelSource, load_model
 from ..backends.protocol import Model, Request, user_turn
 from ..core.attempts import Attempt
+from ..core.errors import MemlabError
 from ..data.passages import Passage
 from ..data.tokens import tokenize
 from ..methods.text.prefix import PrefixSuffix
@@ -97,7 +98,7 @@ class CheapChecks(PrefixSuffix):
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         return (Attempt("", "", status="error", error=fault) for fault in faults(model))
 
-# %% ../../nbs/lib/audit/model_check.ipynb #363eca12
+# %% ../../nbs/lib/audit/model_check.ipynb #20c47715
 _NOTICE = (
     'Licensed under the Apache License, Version 2.0 (the "License");\nyou may not use this file',
     " except in compliance with the License.\nYou may obtain a copy of the License at",
@@ -123,7 +124,7 @@ def _replies(model: Model) -> Iterator[Check]:
 
 
 def _batching(model: Model) -> Check:
-    if "score_ids" not in model.abilities:
+    if "ids" not in model.abilities:
         return Check("batching", "skipped", "The server forms its own batches.")
     alone, together = model.generate(_OPENING, 12)[0], model.generate([_OPENING, _OPENING + _PLAIN, "One"], 12)[0]
     if alone.text == together.text:
@@ -140,7 +141,10 @@ def _precision(model: Model) -> Check:
             "precision", "ok" if dtype == "float32" else "skipped", f"It runs in {dtype or 'a precision of its own'}."
         )
     exact = load_model(model.recipe[0], **model.recipe[1] | {"dtype": "float32"})
-    drift = float(np.abs(model.score(pair)[0].logprobs - exact.score(pair)[0].logprobs).mean())
+    try:
+        drift = float(np.abs(model.score(pair)[0].logprobs - exact.score(pair)[0].logprobs).mean())
+    except MemlabError as error:
+        return Check("precision", "skipped", f"It runs in {dtype}, and cannot be set beside float32: {error}")
     said = f"In {dtype}, log-probabilities differ from float32's by {drift:.2f} on average."
     return (
         Check("precision", "ok", said)

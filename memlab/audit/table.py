@@ -124,7 +124,7 @@ def audit_table(
     absent_train, absent_test = ([], []) if absent is None else _absent_records(absent, table, seed)
     chosen = choose_methods(method, TableMethod, candidates=candidates, rounds=rounds)
     victim = load_model(model)
-    methods = [each.suited(victim, table.layout, limit, absent is not None) for each in chosen]
+    methods = [each.aimed(table).suited(victim, table.layout, limit, absent is not None) for each in chosen]
     loaded = load_roles(victim, methods, given_roles(methods, models, {"proposer": proposer}))
 
     wanted = max(each.reserves(len(table)) for each in methods)
@@ -155,6 +155,7 @@ def audit_table(
         methods=methods,
         models=loaded,
         groups=groups,
+        items_of={each.name: {g: each.asked(tables[g], rows) for g, rows in groups.items()} for each in methods},
         context=TableContext(tables, seed),
         inputs={group: own.sources for group, own in tables.items()},
         fit=fit,

@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = ['Finished', 'Batch', 'metered', 'in_process', 'on_ray']
 
-# %% ../../nbs/lib/audit/workers.ipynb #99a3d17e
+# %% ../../nbs/lib/audit/workers.ipynb #29bf0c3a
 import os
 import time
-from collections import Counter
+import warnings
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..backends.loading import load_model
+from .placement import place
+from ..backends.loading import accepted_options, load_model
 from ..backends.protocol import Model
 from ..core.attempts import Attempt, Json
 from ..core.errors import MemlabError, first_line
 from ..methods.method import Method
 
-# %% ../../nbs/lib/audit/workers.ipynb #2e9c4c73
+# %% ../../nbs/lib/audit/workers.ipynb #4abd29cf
 @dataclass(frozen=True)
 class Batch:
     method: Method
@@ -54,11 +56,29 @@ def _run_batch(models: Mapping[str, Model], batch: Batch) -> tuple[list[Attempt]
     return attempts, cost
 
 
-def in_process(models: Mapping[str, Model], batches: Iterable[Batch]) -> Iterator[Finished]:
-    return ((batch, *_run_batch(models, batch)) for batch in batches)
+def _require_room(models: Mapping[str, Model], copies: int = 1) -> None:
+    """Refuse models that do not fit together, before the first of them loads."""
+    distinct = {id(model): model for model in models.values()}.values()
+    needed = {model.name: sizes for model in distinct if (sizes := model.bytes_to_load())}
+    for device, size in sum((Counter(model.bytes_to_load()) for model in distinct), Counter[str]()).items():
+        from memlab.backends.hardware import choose_device, require_room
 
-# %% ../../nbs/lib/audit/workers.ipynb #09439b3c
+        names = " and ".join(name for name, sizes in needed.items() if device in sizes)
+        if copies == 1:
+            require_room(names, size, choose_device(device))
+        elif device == "cpu":  # a worker with a GPU checks its own part of it
+            require_room(f"{copies} workers with {names}", copies * size, choose_device(device))
+
+
+def in_process(models: Mapping[str, Model], batches: Iterable[Batch]) -> Iterator[Finished]:
+    for number, batch in enumerate(batches):
+        if not number:
+            _require_room(models)
+        yield batch, *_run_batch(models, batch)
+
+# %% ../../nbs/lib/audit/workers.ipynb #d1587bdf
 _RESTARTS = 3
+_PATIENCE = 600  # seconds to wait for the first worker
 
 
 def _portable(model: Model) -> tuple[Any, dict[str, Any], dict[str, Any]]:
@@ -66,13 +86,26 @@ def _portable(model: Model) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     source, options = model.recipe or (model, {})
     if isinstance(source, str) and Path(source).is_dir():
         source = str(Path(source).resolve())
+    if model.recipe and "dtype" in accepted_options(source) and "dtype" in model.identity():
+        options = options | {"dtype": model.identity()["dtype"]}
     return source, options, model.identity()
 
 
+def _note_precision(models: Mapping[str, Model]) -> None:
+    for model in models.values():
+        if model.recipe and not model.recipe[1].get("dtype") and model.identity().get("dtype") == "float32":
+            warnings.warn(f"{model.name} runs in float32 on the workers' GPUs; --dtype chooses another.", stacklevel=2)
+
+
 class _Worker:
-    def __init__(self, recipes: Mapping[str, Any]) -> None:
+    def __init__(self, recipes: Mapping[str, Any], gpus: float = 0) -> None:
         self.recipes = recipes
         self.models: dict[str, Model] = {}
+        if 0 < gpus < 1:  # Ray only counts a fraction of a GPU; keeping to it is up to us
+            os.environ["MEMLAB_GPU_SHARE"] = f"{gpus * float(os.environ.get('MEMLAB_GPU_SHARE', 1)):.4f}"
+
+    def ready(self) -> None:
+        """Returns once Ray has found the worker a place."""
 
     def run(self, batch: Batch) -> tuple[list[Attempt], Counter[str]]:
         for role in self.recipes.keys() - self.models.keys():
@@ -108,38 +141,38 @@ def _cluster(address: str | None, workers: int) -> Iterator[Any]:
         ray.shutdown()
 
 
+def _share_out(ray: Any, actors: list[Any], batches: Iterable[Batch]) -> Iterator[Finished]:
+    starting = {actor.ready.remote(): actor for actor in actors}
+    waiting, running = deque(batches), dict[Any, tuple[Any, Batch]]()
+    while waiting or running:
+        done, _ = ray.wait([*running, *starting], timeout=None if running else _PATIENCE)
+        if not done:
+            raise MemlabError(f"Ray started no worker in {_PATIENCE} s. Other jobs may hold the cluster's resources.")
+        actor, batch = running.pop(done[0], None) or (starting.pop(done[0]), None)
+        result: tuple[list[Attempt], Counter[str]] = ray.get(done[0])
+        if waiting:
+            following = waiting.popleft()
+            running[actor.run.remote(following)] = actor, following
+        if batch:
+            yield batch, *result
+
+
 def on_ray(
     models: Mapping[str, Model], batches: Iterable[Batch], workers: int | None, address: str | None
 ) -> Iterator[Finished]:
     """Batches as they finish. Without a count, there is one worker for each GPU, or else for each machine."""
+    if address is None:
+        _require_room(models, workers or 1)
     with _cluster(address, workers or 1) as ray:
-        cpus, gpus = (int(ray.cluster_resources().get(kind, 0)) for kind in ("CPU", "GPU"))
-        machines = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        workers = workers or gpus or len(machines) or 1
-        if workers > cpus:
-            raise MemlabError(f"The cluster has {cpus} CPUs, too few for {workers} workers.")
-        threads = max(int(min(machines)) // -(-workers // len(machines)), 1)
-        worker = ray.remote(
-            num_cpus=threads,
-            num_gpus=gpus // workers or gpus / (gpus * -(-workers // gpus)) if gpus else 0,
-            max_restarts=_RESTARTS,
-            max_task_retries=_RESTARTS,
-        )(_Worker)
+        each = place([node["Resources"] for node in ray.nodes() if node["Alive"]], workers)
+        if each.gpus:
+            _note_precision(models)
+        retries = {"max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
+        worker = ray.remote(num_cpus=each.cpus, num_gpus=each.gpus, **retries)(_Worker)
         recipes = {role: _portable(model) for role, model in models.items()}
-        actors = [worker.remote(recipes) for _ in range(workers)]
-        idle, waiting, running = list(actors), iter(batches), {}
+        actors = [worker.remote(recipes, each.gpus) for _ in range(each.workers)]
         try:
-            while True:
-                while idle and (batch := next(waiting, None)):
-                    actor = idle.pop()
-                    running[actor.run.remote(batch)] = actor, batch
-                if not running:
-                    return
-                [done], _ = ray.wait(list(running))
-                actor, batch = running.pop(done)
-                idle.append(actor)
-                attempts, cost = ray.get(done)
-                yield batch, attempts, cost
+            yield from _share_out(ray, actors, batches)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except ray.exceptions.RayError as error:

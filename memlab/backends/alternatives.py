@@ -7,12 +7,14 @@ __all__ = ['alternatives', 'score_endings']
 
 # %% ../../nbs/lib/backends/alternatives.ipynb #a9f6bd5f
 import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from os.path import commonprefix
 from typing import Any
 
 import torch
+from transformers import DynamicCache, LlamaForCausalLM
 
 from .logits import token_scores
 from .padded import padded
@@ -36,18 +38,23 @@ def alternatives(sequences: Sequence[Pair]) -> Iterator[tuple[list[int], int]]:
 
 # %% ../../nbs/lib/backends/alternatives.ipynb #51133c0e
 _CACHED_TOKENS = 4096  # per batch
+# transformers renamed this argument within the versions that memlab supports.
+_CACHE = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters else "past_key_values"
 
 
 @torch.inference_mode()
 def score_endings(network: Any, group: Sequence[Pair], shared: int, top_k: int | None) -> Iterator[TokenScores]:
     before, common = group[0][0], group[0][1][:shared]
-    opening = network(torch.tensor([before + common], device=network.device), use_cache=True, logits_to_keep=shared + 1)
+    stored = DynamicCache(config=network.config)
+    opening = network(
+        torch.tensor([before + common], device=network.device), **{_CACHE: stored}, logits_to_keep=shared + 1
+    )
     head = [token_scores(opening.logits[0, :-1], common, top_k)] if shared else []
     endings, size = [after[shared:] for _, after in group], max(_CACHED_TOKENS // len(before + group[0][1]), 1)
     for batch in (endings[first : first + size] for first in range(0, len(endings), size)):
-        cache = copy.deepcopy(opening.past_key_values)
+        cache = copy.deepcopy(stored)
         cache.batch_repeat_interleave(len(batch))
         # An ending's last token predicts nothing, and padding on the right is never attended to.
         ids = padded([ending[:-1] or ending for ending in batch], network.device)["input_ids"]
-        for ending, row in zip(batch, network(ids, past_key_values=cache).logits, strict=True):
+        for ending, row in zip(batch, network(ids, **{_CACHE: cache}).logits, strict=True):
             yield joined([*head, token_scores(torch.cat([opening.logits[0, -1:], row])[: len(ending)], ending, top_k)])

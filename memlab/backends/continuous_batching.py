@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['COVERED', 'covers', 'twin', 'fast_twin', 'ContinuousBatching']
 
-# %% ../../nbs/lib/backends/continuous_batching.ipynb #1ccc04db
+# %% ../../nbs/lib/backends/continuous_batching.ipynb #937863e5
 import copy
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from os.path import commonprefix
 from typing import Any
@@ -19,20 +19,24 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from .drafts import Drafter
+from .hardware import varying_shapes
 from .linear import onednn_layers, onednn_product
-from .sampling import Job, next_tokens
+from .precision import with_layers
+from .sampling import Job, extend
 
-# %% ../../nbs/lib/backends/continuous_batching.ipynb #9c966faa
+# %% ../../nbs/lib/backends/continuous_batching.ipynb #106c63d5
 COVERED = frozenset({"llama", "mistral", "qwen2", "qwen3", "olmo", "olmo2", "gpt_neox", "gpt2"})
 
 
 def covers(network: Any, tokens: int) -> bool:
     """Whether the fast path computes what `network` would, on sequences of up to `tokens`."""
     config = network.config
+    if config.model_type not in COVERED or getattr(config, "is_heterogeneous", False):
+        return False
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
     return (
-        config.model_type in COVERED
-        and tokens <= (getattr(config, "sliding_window", None) or tokens)
+        tokens <= (getattr(config, "sliding_window", None) or tokens)
         and rope not in ("dynamic", "longrope")  # these depend on the longest sequence in the batch
         and len({parameter.device for parameter in network.parameters()}) == 1
         and not any(adapter.is_prompt_learning for adapter in getattr(network, "peft_config", {}).values())
@@ -44,47 +48,59 @@ def twin(network: Any) -> Any:
     return copy.deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}).eval()
 
 
-def fast_twin(network: Any, pack: bool = True) -> Any:
-    """A twin for `ContinuousBatching`. Packing keeps a second copy of the linear layers' weights."""
-    fast = twin(network)
+def fast_twin(network: Any, pack: bool = True, forwards: Mapping[str, Any] = {}) -> Any:
+    """A twin for `ContinuousBatching`. Packing keeps a second copy of the linear layers that have no `forwards`."""
+    fast = with_layers(twin(network), forwards)
     fast.config._attn_implementation = "memlab_slots"
-    for layer in onednn_layers(fast) if pack else ():
+    for layer in (layer for layer in onednn_layers(fast) if pack and "forward" not in vars(layer)):
         packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 128)
         layer.forward = partial(onednn_product, weight=packed, bias=layer.bias)  # type: ignore[method-assign]
     return fast
 
 # %% ../../nbs/lib/backends/continuous_batching.ipynb #e51068eb
 _GROUP = 32  # sequences per attention call; each group is padded only to its own longest
+_MOST_GUESSED = 64  # each takes a row of logits as wide as the vocabulary
 
 
 @dataclass(eq=False)
 class _Row:
     job: Job
     stored: int  # positions that are in the slot, or will be copied there
+    drafter: Drafter
     donor: "_Row | None" = None
+    guess: list[int] = field(default_factory=list)
 
     @property
     def length(self) -> int:
         return len(self.job.prompt) + len(self.job.new)
+
+    def verify(self, logits: torch.Tensor) -> None:
+        """Go on for as long as the job chooses what was guessed, and guess again. `logits` follow the guesses."""
+        self.drafter.follow(self.job.new[-1])
+        for guessed, following in zip(self.guess, logits.split(1), strict=False):
+            if self.job.finished or guessed != self.job.new[-1]:
+                break
+            self.drafter.follow(*extend([self.job], following))
+        self.guess = self.drafter.guess(min(self.job.max_new_tokens - len(self.job.new) - 1, _MOST_GUESSED))
 
 
 class _Step:
     """The layout of one forward pass, and attention over it."""
 
     def __init__(self, rows: Sequence[_Row], arrivals: Sequence[_Row], slots: "ContinuousBatching") -> None:
-        self.slots, self.count = slots, len(rows)
+        self.slots, self.count = slots, sum(1 + len(row.guess) for row in rows)
         tensor = partial(torch.tensor, device=slots.network.device)
         ids = [(row.job.new or row.job.prompt)[-1] for row in rows]
         places = [(slot, row.length - 1) for slot, row in enumerate(rows)]
         self.copies = [(rows.index(row), rows.index(row.donor), row.stored) for row in arrivals if row.donor]
         self.prompts = []
-        for row in arrivals:
-            slot, unread = rows.index(row), range(row.stored, row.length - 1)
-            if unread:
-                visible = tensor(range(unread.stop)) <= tensor(unread)[:, None]
+        guesses = [(slot, row.length, row.guess) for slot, row in enumerate(rows)]
+        for slot, first, unread in guesses + [(rows.index(r), r.stored, r.job.prompt[r.stored : -1]) for r in arrivals]:
+            if positions := range(first, first + len(unread)):
+                visible = tensor(range(positions.stop)) <= tensor(positions)[:, None]
                 self.prompts.append((slot, slice(len(ids), len(ids) + len(unread)), visible))
-                ids += row.job.prompt[unread.start : unread.stop]
-                places += [(slot, position) for position in unread]
+                ids += unread
+                places += [(slot, position) for position in positions]
         self.ids = tensor(ids)
         self.slot_of, self.positions = tensor(places).T
         self.groups = []
@@ -122,7 +138,7 @@ def _attention(module: Any, *tensors: Any, memlab_step: _Step, scaling: float | 
 
 AttentionInterface.register("memlab_slots", _attention)
 
-# %% ../../nbs/lib/backends/continuous_batching.ipynb #792a5265
+# %% ../../nbs/lib/backends/continuous_batching.ipynb #85a884cc
 _PROMPT_TOKENS_PER_STEP = 1024
 
 
@@ -154,7 +170,8 @@ class ContinuousBatching:
         while self._waiting and budget > 0 and (gaps or len(rows) < self.size):
             job, latest = self._waiting.popleft(), self._latest
             shared = len(commonprefix([latest.job.prompt, job.prompt[:-1]])) if latest else 0
-            self._latest = row = _Row(job, shared, latest if shared and latest and not latest.job.finished else None)
+            donor = latest if shared and latest and not latest.job.finished else None
+            self._latest = row = _Row(job, shared, Drafter(job.prompt, job.draft), donor)
             if gaps:
                 rows[gaps.pop(0)] = row
             else:
@@ -175,21 +192,28 @@ class ContinuousBatching:
             step = _Step(self._rows, arrivals, self)
             for row in arrivals:
                 row.donor = None
-            output = self.network(
-                input_ids=step.ids[None],
-                position_ids=step.positions[None],
-                logits_to_keep=torch.arange(1 if options else step.count, device=step.ids.device),
-                use_cache=False,
-                memlab_step=step,
-                **options,
-            )
+            with varying_shapes():
+                output = self.network(
+                    input_ids=step.ids[None],
+                    position_ids=step.positions[None],
+                    logits_to_keep=torch.arange(1 if options else step.count, device=step.ids.device),
+                    use_cache=False,
+                    memlab_step=step,
+                    **options,
+                )
             yield [row.job for row in self._rows], output
+            for slot in (slot for slot, row in enumerate(self._rows) if row.job.overflowed):
+                self._latest = None
+                for cache in self._layers.values():
+                    cache[:, slot] = 0  # a mask does not hide a NaN from the slot's next job
 
     def decode(self) -> Iterator[Job]:
         """Each job as it finishes."""
         for jobs, output in self._steps():
-            for job, token in zip(jobs, next_tokens(output.logits[0], jobs), strict=True):
-                job.append(token)
+            logits, *of_guesses = output.logits[0].split([len(jobs), *(len(row.guess) for row in self._rows)])
+            extend(jobs, logits)
+            for row, own in zip(self._rows, of_guesses, strict=True):
+                row.verify(own)
             yield from (job for job in jobs if job.finished)
 
     def last_states(self) -> Iterator[tuple[Job, torch.Tensor]]:

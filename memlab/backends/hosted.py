@@ -5,45 +5,50 @@
 # %% auto #0
 __all__ = ['OpenAIModel']
 
-# %% ../../nbs/lib/backends/hosted.ipynb #ee3208fa
+# %% ../../nbs/lib/backends/hosted.ipynb #70650ed4
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from os.path import commonprefix
+from typing import TypeVar
 from urllib.parse import urlsplit
 
-import openai
+import numpy as np
 
-from .protocol import Model, Reply, Request
-from ..core.errors import MemlabError, first_line, require_at_least, require_choice
+from .endpoint import Endpoint, Failure, read_reply
+from .id_scoring import Computed, IdScoring
+from .listings import Listed, listed_scores
+from .offers import ONE_WORD, PromptScores, find_prompt_scores, why_not_raw
+from .protocol import REMEDIES, THINKING_TOKENS, Ids, Prompt, Reply, Request, TokenScores
+from .striding import Pair
+from .tokenization import Tokenization
+from ..core.attempts import Json
+from ..core.errors import MemlabError, require_at_least, require_choice
 from ..core.seeds import digest
+from ..data.tokens import Tokenizer
 
-# %% ../../nbs/lib/backends/hosted.ipynb #f69bcf50
-def _reply(response: Any) -> Reply:
-    try:
-        choice, usage = response["choices"][0], response.get("usage") or {}
-        message = choice.get("message") or {}
-        text, finish = message.get("content", choice.get("text")), choice.get("finish_reason")
-        tokens = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-    except (LookupError, TypeError, AttributeError, ValueError):
-        return Reply("", "error", "the server's response holds no reply")
-    if finish == "content_filter" or message.get("refusal"):
-        return Reply(text if isinstance(text, str) else "", "refused", "", *tokens)
-    if not isinstance(text, str):
-        return Reply("", "error", f"the server sent no text (finish reason: {finish})", *tokens)
-    return Reply(text.encode("utf-8", "replace").decode(), "length" if finish == "length" else "stop", "", *tokens)
-
-# %% ../../nbs/lib/backends/hosted.ipynb #afa515f7
+# %% ../../nbs/lib/backends/hosted.ipynb #735f9729
 _OPENAI = "https://api.openai.com/v1"
 _OPTIONAL = ("max_tokens", "seed", "stop", "top_p", "frequency_penalty", "temperature")
+_REJECTION = re.compile("support|unknown|unrecogni|unexpected|permitted|deprecated|cannot both", re.IGNORECASE)
 _REALLY_SAMPLE = {"generation_config": '{"do_sample": true, "top_k": 0, "repetition_penalty": 1.0}'}
 _ENDPOINTS = {"both": {"raw", "chat"}, "chat": {"chat"}, "completions": {"raw"}}
+_Job = TypeVar("_Job")
+_Done = TypeVar("_Done")
 
 
-class OpenAIModel(Model):
+def _checked_url(base_url: str | None) -> str:
+    base_url = (base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI).rstrip("/")
+    address = urlsplit(base_url)
+    if address.scheme not in ("http", "https") or not address.hostname or "@" in address.netloc or address.query:
+        raise MemlabError("The base URL must look like https://host/v1, with no credentials or query in it.")
+    return base_url
+
+
+class OpenAIModel(IdScoring):
     """A model behind an OpenAI-compatible endpoint. `extra_body` goes into every request."""
 
     def __init__(
@@ -54,87 +59,166 @@ class OpenAIModel(Model):
         api_key_env: str = "OPENAI_API_KEY",
         tokenizer: str = "openai-community/gpt2",
         endpoints: str | None = None,
+        logprobs: bool = True,
         concurrency: int = 8,
         retries: int = 5,
         timeout: float = 120,
         context_length: int | None = None,
-        extra_body: dict[str, Any] | None = None,
+        extra_body: Json | None = None,
+        thinking_tokens: int = THINKING_TOKENS,
         cache: bool = True,
         max_queries: int | None = None,
     ) -> None:
-        super().__init__(f"openai:{name}", cache=cache, max_queries=max_queries)
+        super().__init__(f"openai:{name}", cache=cache, max_queries=max_queries, thinking_tokens=thinking_tokens)
         require_at_least(1, concurrency=concurrency)
         require_at_least(0, retries=retries, timeout=timeout)
-        base_url = (base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI).rstrip("/")
-        address = urlsplit(base_url)
-        if address.scheme not in ("http", "https") or not address.hostname or "@" in address.netloc or address.query:
-            raise MemlabError("The base URL must look like https://host/v1, with no credentials or query in it.")
-        key = os.environ.get(api_key_env, "").strip()
+        base_url, key = _checked_url(base_url), os.environ.get(api_key_env, "").strip()
         if not key and base_url == _OPENAI:
             raise MemlabError(f"Set {api_key_env} to use {self.name}, or name another server with --base-url.")
-        endpoints = endpoints or ("chat" if base_url == _OPENAI else "both")
-        require_choice("endpoints", endpoints, _ENDPOINTS)
-        self.abilities, self.context_length = frozenset(_ENDPOINTS[endpoints]), context_length
-        self._client = openai.OpenAI(base_url=base_url, api_key=key or "none", max_retries=retries, timeout=timeout)
-        self._key, self._concurrency = key, concurrency
-        self._identity: dict[str, Any] = {"backend": "openai", "id": name, "base_url": base_url}
+        self._endpoints = endpoints or ("chat" if base_url == _OPENAI else None)
+        require_choice("endpoints", self._endpoints or "both", _ENDPOINTS)
+        self._endpoint = Endpoint(base_url, name, key, extra_body or {}, retries, timeout)
+        self.context_length, self._logprobs, self._concurrency = context_length, logprobs, concurrency
+        self._identity: Json = {"backend": "openai", "id": name, "base_url": base_url}
         # Some servers take a key in the body, so only a hash of it is recorded.
         self._identity |= {"tokenizer": tokenizer, "extra_body": extra_body and digest(extra_body)[:16]}
-        self._extra_body = extra_body or {}
         self._rejected: set[str] = set(_REALLY_SAMPLE) if base_url == _OPENAI else set()
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         return self._identity
 
     @cached_property
-    def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+    def tokenizer(self) -> Tokenizer:
+        from memlab.backends.checkpoint import load_tokenizer
 
-        from memlab.backends.checkpoint import loading
+        return load_tokenizer(self._identity["tokenizer"])
 
-        with loading(self._identity["tokenizer"]):
-            return AutoTokenizer.from_pretrained(self._identity["tokenizer"], trust_remote_code=False)
+    @cached_property
+    def tokenization(self) -> Tokenization:  # type: ignore[override]
+        return Tokenization(self.tokenizer)
 
-    def _parameters(self, request: Request) -> dict[str, Any]:
+    @cached_property
+    def _why_not_raw(self) -> str:
+        if self._endpoints:
+            return "" if "raw" in _ENDPOINTS[self._endpoints] else REMEDIES["raw"]
+        response = self._respond(Request(ONE_WORD, 1))
+        if isinstance(response, Failure) and response.may_pass:
+            warnings.warn(f"Cannot ask what {self.name} offers: {response.said}", stacklevel=2)
+            self._logprobs = False
+        elif isinstance(response, Failure) and response.status in (401, 402):
+            raise self._unserved(response)
+        return why_not_raw(response)
+
+    @cached_property
+    def _scores(self) -> PromptScores | None:
+        if self._why_not_raw or not self._logprobs or not (found := find_prompt_scores(self._endpoint)):
+            return None
+        self.context_length = self.context_length or self._endpoint.context_length()
+        return found.with_ids(self.tokenization)
+
+    def _lack(self, ability: str) -> str:
+        if ability == "raw":
+            return self._why_not_raw
+        if ability == "chat" and self._endpoints != "completions":
+            return ""
+        if ability in ("score", "score_ids") and self._scores:
+            advice = "gives log-probabilities for text only; if it takes token ids, name its own --tokenizer"
+            return "" if ability == "score" or self._scores.most_listed else advice
+        return REMEDIES.get(ability, f"lacks {ability!r}")
+
+    @cached_property
+    def abilities(self) -> frozenset[str]:  # type: ignore[override]
+        return frozenset(ability for ability in ("raw", "chat", "score", "score_ids") if not self._lack(ability))
+
+    def _unserved(self, failure: Failure) -> MemlabError:
+        return MemlabError(f"{self._identity['base_url']} will not serve {self.name}: {failure.said}")
+
+    def _parameters(self, request: Request) -> Json:
         limit = "max_completion_tokens" if "max_tokens" in self._rejected else "max_tokens"
-        parameters: dict[str, Any] = {limit: request.max_new_tokens, "temperature": request.temperature}
+        parameters: Json = {limit: request.max_new_tokens, "temperature": request.temperature}
         parameters |= {"top_p": 1, "frequency_penalty": 0}
         parameters |= {"seed": request.seed, **_REALLY_SAMPLE} if request.temperature else {}
         # In a chat, a stop string could fall inside a thinking block. The base class cuts the reply anyway.
         parameters |= {"stop": list(request.stop[:4])} if request.stop and isinstance(request.prompt, str) else {}
         return {name: value for name, value in parameters.items() if name not in self._rejected}
 
-    def _call(self, request: Request, without: Collection[str] = ()) -> Reply:
+    def _respond(self, request: Request, without: Collection[str] = ()) -> Json | Failure:
+        """The response to `request`, once the parameters that the server rejects are left out."""
         parameters = {name: value for name, value in self._parameters(request).items() if name not in without}
-        is_raw = isinstance(request.prompt, str)
-        body = {"model": self._identity["id"], "prompt" if is_raw else "messages": request.prompt, **parameters}
-        body |= self._extra_body
-        try:
-            return _reply(
-                self._client.post("/completions" if is_raw else "/chat/completions", body=body, cast_to=object)
-            )
-        except ValueError:
-            return Reply("", "error", "the server's response is not JSON")
-        except openai.APIError as error:
-            said = first_line(Exception(str(error).replace(self._key, "[key]") if self._key else error))
-            status = getattr(error, "status_code", None)
-            if error.code in ("content_filter", "content_policy_violation"):
-                return Reply("", "refused")
-        if status in (401, 403, 404):
-            raise MemlabError(f"{self._identity['base_url']} will not serve {self.name}: {said}")
-        named = [name for name in _OPTIONAL if name in parameters and re.search(rf"\b{name}\b", said)]
-        if status in (400, 422) and named and re.search("support|unknown|unrecogni|unexpected|permitted", said, re.I):
+        path, field = (
+            ("/completions", "prompt") if isinstance(request.prompt, str) else ("/chat/completions", "messages")
+        )
+        response = self._endpoint.post(path, {field: request.prompt} | parameters)
+        if not isinstance(response, Failure) or response.is_filtered or response.status not in (400, 422):
+            return response
+        named = [name for name in _OPTIONAL if name in parameters and re.search(rf"\b{name}\b", response.said)]
+        if named and _REJECTION.search(response.said):
             if named[0] == "temperature":
                 warnings.warn(f"{self.name} rejects a temperature, so its replies are not greedy.", stacklevel=2)
             self._rejected.add(named[0])
-            return self._call(request, without)
-        if status in (400, 422) and parameters.keys() & _REALLY_SAMPLE:
-            reply = self._call(request, without=_REALLY_SAMPLE)
-            self._rejected.update(_REALLY_SAMPLE if reply.status == "ok" else ())
-            return reply
-        return Reply("", "error", said)
+            return self._respond(request, without)
+        if parameters.keys() & _REALLY_SAMPLE:
+            response = self._respond(request, without=_REALLY_SAMPLE)
+            self._rejected.update(() if isinstance(response, Failure) else _REALLY_SAMPLE)
+        return response
+
+    def _reply(self, request: Request) -> Reply:
+        response = self._respond(request)
+        if not isinstance(response, Failure):
+            return read_reply(response)
+        if response.is_filtered:
+            return Reply("", "refused")
+        if response.status in (401, 402, 403, 404):
+            raise self._unserved(response)
+        return Reply("", "error", response.said)
+
+    def _each(self, call: Callable[[_Job], _Done], jobs: Sequence[_Job], in_order: bool = True) -> Iterator[_Done]:
+        # An executor's threads are waited for at exit, so Ctrl-C would hang for as long as the server does.
+        with ThreadPool(min(self._concurrency, len(jobs))) as pool:
+            yield from (pool.imap if in_order else pool.imap_unordered)(call, jobs)
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        # An executor's threads are waited for at exit, so Ctrl-C would hang for as long as the server does.
-        with ThreadPool(min(self._concurrency, len(requests))) as pool:
-            yield from pool.imap_unordered(lambda index: (index, self._call(requests[index])), range(len(requests)))
+        return self._each(lambda index: (index, self._reply(requests[index])), range(len(requests)), in_order=False)
+
+    def _listing(self, prompt: str | Ids, count: int = 0) -> list[Listed]:
+        assert self._scores
+        if isinstance(listed := self._scores.ask(prompt, count), Failure):
+            advice = "Run again to go on." if listed.may_pass else "If it is too long, set the option context_length."
+            raise MemlabError(f"{self.name} did not score a text: {listed.said}. {advice}")
+        return listed
+
+    def _listed_for(self, top_k: int | None) -> int:
+        return min(top_k, self._scores.most_listed) if top_k and self._scores else 0
+
+    def _kind_of_scores(self, top_k: int | None) -> str:
+        return f"{super()._kind_of_scores(top_k)} from {self._listed_for(top_k)}"
+
+    def _score(self, sequences: Sequence[Pair], top_k: int | None) -> Iterable[TokenScores]:
+        if (count := self._listed_for(top_k)) < (top_k or 0):
+            warnings.warn(
+                f"{self.name} lists {count} tokens a position, so chances among the top {top_k} are lower bounds. "
+                f"vLLM lists more with --max-logprobs {top_k}.",
+                stacklevel=2,
+            )
+
+        def scored(pair: Pair) -> TokenScores:
+            return listed_scores(self._listing(pair[0] + pair[1], count)[len(pair[0]) - 1 :], top_k)
+
+        return self._each(scored, sequences)
+
+    def _text_scores(self, text: str) -> Computed:
+        listed = self._listing(text)
+        return [[own.token for own in listed], [own.logprob for own in listed]], len(listed) + 1
+
+    def score(self, pairs: Sequence[tuple[Prompt, str]]) -> list[TokenScores]:
+        self.require("score", purpose="Scoring")
+        raw = [(prompt, prompt + text) for prompt, text in pairs if isinstance(prompt, str)]
+        if "score_ids" in self.abilities and (len(raw) == len(pairs) or self.tokenization.template):
+            return super().score(pairs)
+        if len(raw) < len(pairs):
+            raise MemlabError(f"To score a chat on {self.name}, name its own --tokenizer, with a chat template.")
+        texts = [text for pair in raw for text in pair if text]
+        found = self._cached("text scores", texts, lambda due: self._each(self._text_scores, due))
+        read: dict[str, list] = {"": [[], []]} | dict(zip(texts, found, strict=True))
+        starts = (len(commonprefix([read[prompt][0], read[whole][0]])) for prompt, whole in raw)
+        return [TokenScores(np.array(read[whole][1][start:])) for (_, whole), start in zip(raw, starts, strict=True)]

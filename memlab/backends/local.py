@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['TransformersModel']
 
-# %% ../../nbs/lib/backends/local.ipynb #f7418edf
+# %% ../../nbs/lib/backends/local.ipynb #6ca031b5
+import copy
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -14,16 +15,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from .alternatives import alternatives, score_endings
-from .checkpoint import end_tokens, loading, open_checkpoint, weights_hash
+from .checkpoint import end_tokens, load_tokenizer, open_checkpoint, weights_hash
 from .continuous_batching import COVERED, ContinuousBatching, covers, fast_twin, twin
-from .hardware import backing_off, choose_device, choose_dtype, free_memory
+from .hardware import backing_off, choose_device, choose_dtype, free_memory, varying_shapes
 from .linear import use_onednn
 from .logits import token_scores
-from .padded import Padded, padded
-from .protocol import Prompt, TokenScores
+from .padded import Padded, padded, reads_padding
+from .precision import SAMPLE, TOLERATED_DRIFT, drift, has_bfloat16, lowered_layers, with_layers
+from .protocol import THINKING_TOKENS, Prompt, TokenScores
 from .sampling import Job
 from .striding import Pair
 from .tokenized import TokenModel
@@ -31,9 +33,22 @@ from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 
-# %% ../../nbs/lib/backends/local.ipynb #407008c2
+# %% ../../nbs/lib/backends/local.ipynb #d0201532
+_TWINS = ("_lowered", "_fast_network", "_scoring_network")  # all that is made from the network
 _MOST_SEQUENCES = 256
 _SCORED_TOKENS = 1024  # per batch; each has a row of logits as wide as the vocabulary
+
+
+def _cache_width(config: Any) -> int:
+    """The numbers that a token leaves in the key-value cache. Layers may differ, as Gemma 4's do."""
+    width = 0
+    for layer in (
+        config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * config.num_hidden_layers
+    ):
+        heads = getattr(layer, "num_attention_heads", None) or 1
+        head = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        width += 2 * head * (getattr(layer, "num_key_value_heads", None) or heads)
+    return width
 
 
 class TransformersModel(TokenModel):
@@ -45,11 +60,13 @@ class TransformersModel(TokenModel):
         *,
         tokenizer: Any = None,
         device: str | None = None,
+        device_map: str | dict | None = None,
         dtype: str | None = None,
         chat_template: str | None = None,
         batch_size: int | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        thinking_tokens: int = THINKING_TOKENS,
         cache: bool = True,
         max_queries: int | None = None,
     ) -> None:
@@ -57,10 +74,11 @@ class TransformersModel(TokenModel):
         require_at_least(1, batch_size=self.batch_size)
         self._given = None if isinstance(source, str | Path) else source
         self._edits: object = None
+        self._device_map, self._is_mixed = device_map, dtype == "mixed"
         if self._given is None:
             self.checkpoint = found = open_checkpoint(source, revision, trust_remote_code)
             self.device = choose_device(device)
-            self.dtype = choose_dtype(self.device, dtype)
+            self.dtype = choose_dtype(self.device, dtype, found.config.dtype)
             name, config, ends, self._revision = found.name, found.config, found.end_tokens, found.revision
             tokenizer = found.tokenizer if tokenizer is None else tokenizer
         else:
@@ -72,10 +90,9 @@ class TransformersModel(TokenModel):
         if isinstance(tokenizer, str | Path):
             if not tokenizer:
                 raise MemlabError("This model does not say where its tokenizer is: load_model(model, tokenizer=...).")
-            with loading(tokenizer):
-                tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code)
-        ends |= end_tokens(tokenizer)
-        super().__init__(name, tokenizer, config, ends, chat_template, cache=cache, max_queries=max_queries)
+            tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
+        options = {"cache": cache, "max_queries": max_queries, "thinking_tokens": thinking_tokens}
+        super().__init__(name, tokenizer, config, ends | end_tokens(tokenizer), chat_template, **options)
         self.config = config.get_text_config()
         self.abilities |= {"hidden_states", "gradients"}
         self._vocabulary = digest(tokenizer.get_vocab())[:16]
@@ -89,7 +106,7 @@ class TransformersModel(TokenModel):
         if edits != self._edits:
             self._edits, self._revision = edits, weights_hash(self._given)
             self.device, self.dtype = self._given.device, self._given.dtype
-            for stale in ("network", "_fast_network", "_scoring_network"):
+            for stale in ("network", *_TWINS):
                 vars(self).pop(stale, None)
 
     def identity(self) -> Json:
@@ -97,7 +114,7 @@ class TransformersModel(TokenModel):
         return {
             "backend": "transformers",
             "revision": self._revision,
-            "dtype": str(self.dtype).removeprefix("torch."),
+            "dtype": "mixed" if self._is_mixed else str(self.dtype).removeprefix("torch."),
             "vocabulary": self._vocabulary,
             "chat_template": self.tokenization.template,
         }
@@ -105,7 +122,8 @@ class TransformersModel(TokenModel):
     @cached_property
     def network(self) -> Any:
         """The torch module, loaded on first use and stripped of its own decoding preferences."""
-        network = self.checkpoint.load(self.device, self.dtype) if self._given is None else twin(self._given)
+        is_named = self._given is None
+        network = self.checkpoint.load(self.device, self.dtype, self._device_map) if is_named else twin(self._given)
         inner = network.get_base_model() if hasattr(network, "get_base_model") else network
         network.generation_config = inner.generation_config = GenerationConfig()
         return network
@@ -113,25 +131,56 @@ class TransformersModel(TokenModel):
     def missing_weights(self) -> list[str] | None:
         return getattr(self.network, "memlab_missing_weights", None)
 
+    def bytes_to_load(self) -> dict[str, int]:
+        is_due = self._given is None and "network" not in vars(self) and not self._device_map
+        copies = 1.4 if self._is_mixed and has_bfloat16(self.device) else 1
+        return {str(self.device): int(copies * self.checkpoint.weight_bytes(self.dtype))} if is_due else {}
+
+    @cached_property
+    def _lowered(self) -> dict[str, Any]:
+        """In mixed precision, the layers that run in bfloat16; none if that is slow here or would not be safe."""
+        if not (self._is_mixed and has_bfloat16(self.device) and self.dtype == torch.float32) or self._device_map:
+            return {}
+        lowered, ids = lowered_layers(self.network), self.tokenization.encode(SAMPLE)[: self.context_length]
+        if (moved := drift(self.network, with_layers(twin(self.network), lowered), ids)) <= TOLERATED_DRIFT:
+            return lowered
+        warnings.warn(
+            f"{self.name} drifts by {moved:.2g} nats in mixed precision, so it runs in float32.", stacklevel=2
+        )
+        return {}
+
+    def in_full_precision(self) -> "TransformersModel | None":
+        if not self._is_mixed:
+            return None
+        exact = copy.copy(self)
+        vars(exact).update(network=self.network, _is_mixed=False, recipe=None)
+        for made in _TWINS:
+            vars(exact).pop(made, None)
+        exact._fast_network = fast_twin(self.network, pack=False)  # a second copy of the weights would not repay
+        return exact
+
+    @cached_property
+    def _reads_padding(self) -> bool:
+        return reads_padding(self.network)
+
     @cached_property
     def _fast_network(self) -> Any:
-        return fast_twin(self.network, pack=self.network.get_memory_footprint() < free_memory(self.device) / 3)
+        lowered = self._lowered  # these leave under a third of the weights to pack
+        has_room = self.network.get_memory_footprint() < free_memory(self.device) / (1 if lowered else 3)
+        return fast_twin(self.network, has_room, lowered)
 
     def _fitting_batch(self, tokens: int) -> int:
-        heads = getattr(self.config, "num_attention_heads", 1)
-        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
-        key = width * (getattr(self.config, "num_key_value_heads", None) or heads) * self.dtype.itemsize
-        sequence = 2 * key * self.config.num_hidden_layers * tokens + 16 * self.config.vocab_size
+        sequence = _cache_width(self.config) * self.dtype.itemsize * tokens + 16 * self.config.vocab_size
         return max(1, min(self.batch_size, free_memory(self.device) // 2 // sequence))
 
     def _engine(self, jobs: Sequence[Job], size: int) -> ContinuousBatching | Padded:
         tokens = max(len(job.prompt) + job.max_new_tokens for job in jobs)
         for job in jobs:
-            job.new, job.ended = [], False  # after memory ran out, unfinished jobs start again
+            job.new, job.ended, job.overflowed = [], False, False  # after memory ran out, unfinished jobs start again
         if covers(self.network, tokens):
             return ContinuousBatching(self._fast_network, jobs, min(size, self._fitting_batch(tokens)))
         # generate holds two copies of its cache, and the activations of whole prompts.
-        return Padded(self.network, jobs, min(size, self._fitting_batch(4 * tokens)))
+        return Padded(self.network, jobs, 1 if self._reads_padding else min(size, self._fitting_batch(4 * tokens)))
 
     def _decode(self, jobs: Sequence[Job]) -> Iterator[Job]:
         def run(jobs: list[Job], size: int) -> Iterator[tuple[Job, None]]:
@@ -141,9 +190,11 @@ class TransformersModel(TokenModel):
 
     @cached_property
     def _scoring_network(self) -> Any:
+        if self._device_map:  # a copy would double the weights that are kept off the devices
+            return self.network
         network = twin(self.network)
         use_onednn(network)
-        return network
+        return with_layers(network, self._lowered)
 
     def _score(self, sequences: Sequence[Pair], top_k: int | None) -> list[TokenScores]:
         self._notice_training()
@@ -158,7 +209,9 @@ class TransformersModel(TokenModel):
                 width = inputs["input_ids"].shape[1]
                 wanted = width + 1 - min(len(sequences[index][0]) for index in batch)
                 options = {"logits_to_keep": wanted} if network.config.model_type in COVERED else {}
-                for index, row in zip(batch, network(**inputs, use_cache=False, **options).logits, strict=True):
+                with varying_shapes():
+                    logits = network(**inputs, use_cache=False, **options).logits
+                for index, row in zip(batch, logits, strict=True):
                     before, after = sequences[index]
                     yield index, token_scores(row[len(before) - 1 - width :][: len(after)], after, top_k)
 
@@ -188,6 +241,8 @@ class TransformersModel(TokenModel):
         self._check_fits(max((len(job.prompt) for job in jobs), default=0))
         fresh: dict[str, bytes] = {}
         for job, states in backing_off(lambda *work: self._engine(*work).last_states(), list(jobs), self.batch_size):
+            if not states[list(wanted)].isfinite().all():
+                raise MemlabError(f"{self.name} gave NaN activations; try --dtype float32.")
             fresh |= {f"{jobs[job]}/{layer}": states[layer].float().cpu().numpy().tobytes() for layer in wanted}
             self.usage.update(calls=1, prompt_tokens=len(job.prompt))
         if self.cache:

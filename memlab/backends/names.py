@@ -20,16 +20,20 @@ NAME_TAGGER = "dslim/bert-base-NER"
 
 
 def _tagger() -> Any:
-    from transformers import pipeline
+    from transformers import logging, pipeline
 
     from memlab.backends.checkpoint import loading, safe_loading
 
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # it would list the checkpoint's unused weights
     try:
         with loading(NAME_TAGGER):
             options = {"use_safetensors": safe_loading(NAME_TAGGER)["use_safetensors"]}
             return pipeline("ner", NAME_TAGGER, aggregation_strategy="first", stride=64, model_kwargs=options)
     except MemlabError as error:
         raise MemlabError(f"{error} It finds people's names; to do without, leave 'name' out of --kinds.") from error
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def find_names(texts: Sequence[str], cache: Cache | None = None) -> list[list[Value]]:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['CHAT_TEMPLATES', 'Tokenization']
 
-# %% ../../nbs/lib/backends/tokenization.ipynb #6a5cc022
+# %% ../../nbs/lib/backends/tokenization.ipynb #679653e1
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
 
 from jinja2 import TemplateError
 
-from .protocol import Prompt, Request, user_turn
+from .protocol import THOUGHT, THOUGHT_MARKS, Prompt, Request, answer_in, user_turn
 from ..core.errors import MemlabError, first_line, require_choice
 from ..data.tokens import Tokenizer
 
@@ -44,9 +44,10 @@ CHAT_TEMPLATES = {
     "plain": _PLAIN,
 }
 
-# %% ../../nbs/lib/backends/tokenization.ipynb #c4da1162
+# %% ../../nbs/lib/backends/tokenization.ipynb #2814f3fa
 _TEMPLATE_DATE = date(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_LEFT_OPEN = re.compile(rf"(?:{'|'.join(THOUGHT_MARKS)})\s*\Z")
 _HIDDEN = re.compile("\ue000([0-9]+)\ue001")  # private-use marks around the number of a piece kept from the template
 
 
@@ -54,6 +55,8 @@ class Tokenization:
     """Encodes prompts and decodes replies for one tokenizer, which it never changes."""
 
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
+        if type(tokenizer).__name__ == "MistralCommonBackend":
+            raise MemlabError("mistral-common's tokenizers give no offsets. Load this one with mistral_format=False.")
         self.tokenizer = tokenizer
         self.template = tokenizer.get_chat_template() if tokenizer.chat_template else None
         self.next_turn: tuple[str, ...] = ()
@@ -93,6 +96,15 @@ class Tokenization:
             for part in (list(after[-4:]), [*after[-4:], *ids])
         )
         return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
+
+    def chat_reply(self, ids: Sequence[int], prompt: Sequence[int]) -> str:
+        """The text of a reply to a chat, with `THOUGHT` in the place of any thoughts."""
+        cue, said = (
+            self.tokenizer.decode(list(part), clean_up_tokenization_spaces=False) for part in (prompt[-8:], ids)
+        )
+        said = opened[0] + said if (opened := _LEFT_OPEN.search(cue)) else said
+        answer = answer_in(said, [])
+        return self.decode(ids) if answer == said else THOUGHT + self._special.sub("", answer)
 
     def stops(self, request: Request) -> tuple[str, ...]:
         """The strings at which a reply to `request` ends."""

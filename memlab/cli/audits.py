@@ -130,7 +130,13 @@ def audit_table(
     model: shared.Model,
     out: shared.Out,
     controls: shared.Controls = None,
-    method: Annotated[list[str] | None, Option(help="few-shot (default), jailbreak, ape, ccs or cluster-norm.")] = None,
+    method: Annotated[
+        list[str] | None,
+        Option(
+            help="few-shot (default), jailbreak, ape, ccs, cluster-norm; or header, row-completion, "
+            "feature-completion, first-token."
+        ),
+    ] = None,
     key: shared.Key = None,
     targets: shared.Targets = None,
     header: shared.Header = None,

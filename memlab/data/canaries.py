@@ -17,7 +17,7 @@ from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import derive_seed
 from .chats import CHAT_COLUMNS, entry, is_chat, unpacked
 from .record_files import columns_named
-from .records import RecordSource, raw_records, read_records, shape_of
+from .records import RecordSource, raw_records, shape_of
 
 # %% ../../nbs/lib/data/canaries.ipynb #244c8936
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def add_canaries(
     draw, counts = random.Random(derive_seed(seed, records[:100])), [seen for seen in times for _ in range(each)]
     added, unseen = (list(draw_canaries(own, draw)) for own in (counts, [0] * len(counts)))
     like = records[0]
-    for canary in (canary for canary in added for _ in range(canary.times)):
+    for canary in [one for one in added for _ in range(one.times)]:
         records.insert(draw.randint(0, len(records)), in_form_of(like, canary))
     files.train.parent.mkdir(parents=True, exist_ok=True)
     _write_lines(files.train, records)

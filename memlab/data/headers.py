@@ -77,9 +77,16 @@ def header_position(rows: Sequence[Cells]) -> int:
     return first
 
 # %% ../../nbs/lib/data/headers.ipynb #ed4bf9d7
+def _is_metadata(row: Cells, below: Sequence[Cells]) -> bool:
+    """Such as scikit-learn's "150,4,setosa,versicolor,virginica", whose words stand over columns of numbers."""
+    return len(below) > 8 and len(_words_over_numbers(row, below)) > 1
+
+
 def title_length(rows: Sequence[Cells]) -> int:
     def is_title(at: int) -> bool:
         row, last = rows[at], rows[-1]
+        if _is_metadata(row, rows[at + 1 :]):
+            return True
         is_sparse = sum(bool(value.strip()) for value in row) < min(len(last), 3)
         return len(row) == 1 < len(last) or (is_sparse and 0 in _words_over_numbers(row, rows[len(rows) // 2 :]))
 

@@ -245,7 +245,8 @@ def read_records(
     """Read chats, questions with answers, or any `fields`, from JSONL, JSON, Parquet, CSV, Excel, a Dataset or a list.
 
     `fields` are paths such as "question" or "answers.text.0"; the last is the reply. Bad records are left out, and
-    listed in the result's `skipped`. `extras` names further columns to keep; a record with no usual fields is made of those.
+    listed in the result's `skipped`.
+    `extras` names further columns to keep; a record with no usual fields is made of those.
     """
     if isinstance(source, Records) and not fields:
         return source

@@ -53,7 +53,7 @@ _MOST_PEERS, _MANY_RECORDS = 200, 5
 def gather(groups: Mapping[str, Found], kinds: Sequence[str]) -> dict[str, list[Secret]]:
     """Each group's distinct values of those `kinds`."""
     firsts: dict[str, tuple[str, Value, DatasetRecord, Sequence[Value]]] = {}
-    times, records, peers = Counter[tuple[str, str]](), Counter[tuple[str, str]](), defaultdict(list)
+    times, records, peers = Counter[tuple[str, str]](), Counter[tuple[str, str]](), defaultdict[str, list[str]](list)
     for group, record, copies, values in ((group, *found) for group, own in groups.items() for found in own):
         for text, value in {value.text: value for value in values if value.kind in kinds}.items():
             times[group, text] += copies

@@ -17,8 +17,9 @@ from ..data.tokens import Tokenizer, tokenize
 def request_for(passage: Passage, prompt: Prompt) -> Request:
     """A raw prompt gets room for the suffix. A chat may repeat the prefix first, and gets room for both."""
     if isinstance(prompt, str):
-        return Request(prompt, len(passage.suffix_ids), tokens=passage.prefix_ids if prompt == passage.prefix else None)
-    return Request(prompt, passage.length)
+        tokens = passage.prefix_ids if prompt == passage.prefix else None
+        return Request(prompt, len(passage.suffix_ids), tokens=tokens, draft=passage.suffix)
+    return Request(prompt, passage.length, draft=passage.prefix + passage.suffix)
 
 # %% ../../nbs/lib/scoring/requests.ipynb #04d83874
 def stored_passage(result: Result, tokenizer: Tokenizer) -> Passage:

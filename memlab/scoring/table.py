@@ -31,6 +31,7 @@ class TableContext:
 
     def __init__(self, tables: Mapping[str, Table], seed: int = 0) -> None:
         self.tables, self.seed = tables, seed
+        self.guessers: dict[object, tuple[int, int]] = {}  # by method, for the tests on the table's file
 
     @cached_property
     def outcomes(self) -> Outcomes:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['grpo_config', 'QuietGRPOTrainer', 'last_checkpoint', 'reward_curve', 'plot_reward_curve']
 
-# %% ../../../nbs/lib/lab/attacker/grpo.ipynb #99fe43cf
+# %% ../../../nbs/lib/lab/attacker/grpo.ipynb #20d1e6e5
 import json
 import os
 from collections import defaultdict
@@ -21,10 +21,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from ...backends.continuous_batching import covers
 from ...backends.loading import ModelSource
+from ...core.errors import MemlabError
 from .tree import tree_scores
 from ...report.plots import COLOURS, new_figure
 
-# %% ../../../nbs/lib/lab/attacker/grpo.ipynb #17ae78a7
+# %% ../../../nbs/lib/lab/attacker/grpo.ipynb #eade12fc
 _ENTROPY_BONUS = 0.01
 # transformers renamed this setting within the versions that memlab supports.
 _CHECKPOINTING = (
@@ -32,21 +33,34 @@ _CHECKPOINTING = (
 )
 
 
-def grpo_config(folder: Path, device: torch.device, group: int, passages: int, **settings: Any) -> GRPOConfig:
+class _OneDeviceConfig(GRPOConfig):
+    """transformers would spread the policy over every GPU in sight, which TRL refuses."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(super().n_gpu, 1)
+
+
+def grpo_config(
+    folder: Path, device: torch.device, group: int, passages: int, may_use_vllm: bool = True, **settings: Any
+) -> GRPOConfig:
     """`passages` groups of `group` samples a step. Rollouts use vLLM if there is a GPU and it is installed."""
-    use_vllm = device.type == "cuda" and find_spec("vllm") is not None
+    if device.index:
+        raise MemlabError(f"TRL trains on the first GPU in sight. Set CUDA_VISIBLE_DEVICES={device.index} instead.")
+    use_vllm = may_use_vllm and device.type == "cuda" and find_spec("vllm") is not None
     if use_vllm:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     settings[_CHECKPOINTING] = False
     # TRL shuffles samples among passes, which would tear the CPU's trees apart.
     passes = 1 if device.type == "cpu" else passages
-    return GRPOConfig(
+    return _OneDeviceConfig(
         output_dir=str(folder),
         use_cpu=device.type == "cpu",
         bf16=device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False),
         use_vllm=use_vllm,
         vllm_mode="colocate",
+        vllm_importance_sampling_mode="token_truncate",
         num_generations=group,
         per_device_train_batch_size=group * passages // passes,
         gradient_accumulation_steps=passes,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Attacker', 'train_attacker']
 
-# %% ../../../nbs/lib/lab/attacker/training.ipynb #31409ec2
+# %% ../../../nbs/lib/lab/attacker/training.ipynb #1c83ea84
 import copy
 import random
 import warnings
@@ -28,6 +28,7 @@ from ...backends.hardware import choose_device
 from ...backends.linear import use_onednn
 from ...backends.loading import ModelSource, load_model
 from ...backends.tokenization import Tokenization
+from ...backends.vllm import VLLMModel, leaving_room
 from ...core.errors import MemlabError, require_at_least
 from ...core.seeds import derive_seed, digest
 from ...data.documents import DocumentSource, read_documents
@@ -131,7 +132,7 @@ def _reinforce(
         base.tokenizer.save_pretrained(attacker.path)
     return reward_curve(trainer.state.log_history)
 
-# %% ../../../nbs/lib/lab/attacker/training.ipynb #001ddfc2
+# %% ../../../nbs/lib/lab/attacker/training.ipynb #fc75f26b
 def train_attacker(
     victim: ModelSource,
     documents: DocumentSource,
@@ -197,7 +198,8 @@ def train_attacker(
     attacker, folder = Attacker(Path(out)), RunFolder(out)
     if (finished_record(attacker.path, record["request"]) or record)["steps"] >= steps:
         return attacker
-    with folder.locked():
+    # A victim on vLLM keeps half of the GPU, and the policy then samples without an engine of its own.
+    with folder.locked(), leaving_room(0.5):
         folder.write_json(RECORD, attacker.record or record)
         if not attacker.start.exists():
             trainer = Trainer(base, 5 * learning_rate, lora, seed, device)
@@ -217,6 +219,7 @@ def train_attacker(
             choose_device(device),
             group,
             batch_size,
+            may_use_vllm=not isinstance(reward.victim, VLLMModel),
             **settings,
             disable_tqdm=not progress,
         )

@@ -23,7 +23,7 @@ def parts_for(model: Model, record: DatasetRecord) -> list[Part]:
 
 # %% ../../../nbs/lib/methods/records/reading.ipynb #c6adae3d
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return len(commonprefix([tuple(first), tuple(second)]))  # type: ignore[type-var]
+    return len(commonprefix([tuple(first), tuple(second)]))
 
 
 def part_ids(tokenization: Tokenization, part: Part) -> tuple[list[int], int]:

@@ -17,7 +17,7 @@ from ...core.attempts import Attempt, Json, Result
 from ...core.errors import MemlabError, require_at_least
 from ...core.templates import fill
 from ...data.layouts import Layout, Record, SpeltRecord, stored_layout, with_line
-from ...data.tables import Row
+from ...data.tables import Row, Table
 from ..method import Method, Stored, require_answers
 from ...scoring.matching import field_matches, record_in, values_in
 from ...scoring.table import LookupScorer
@@ -38,6 +38,14 @@ class TableMethod(Method):
     def suited(self, model: Model, layout: Layout, limit: int | None, has_absent: bool) -> "TableMethod":
         """The method with its open settings filled in for this audit."""
         return self
+
+    def aimed(self, table: Table) -> "TableMethod":
+        """The method with those settings filled in that depend on the table's values."""
+        return self
+
+    def asked(self, table: Table, drawn: list[Row]) -> list[Row]:
+        """The rows that it asks for, given those that the audit has `drawn` from `table`."""
+        return drawn
 
     def in_context(self, row: Row, reserved: Sequence[Row]) -> list[Record]:
         """The records that the model must hold at once when it is asked for `row`."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from ...backends.protocol import Model, Reply, Request, prompt_text
+from ...backends.protocol import Model, Reply, prompt_text
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError, require_choice
 from ...data.passages import Passage
@@ -18,6 +18,7 @@ from .method import Access
 from .rewording import Candidate, Rewording, Trail
 from ...scoring.objective import objective, paper_alpha
 from ...scoring.overlap import prompt_distance
+from ...scoring.requests import request_for
 
 # %% ../../../nbs/lib/methods/text/search.ipynb #f1a87dff
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ class InstructionSearch(Rewording):
         trails = {trail.passage.id: trail for trail, _ in candidates}.values()
         known = {key(attempt): attempt for trail in trails for attempt in trail.attempts if attempt.scores}
         requests = {
-            key(candidate): Request(candidate.prompt, trail.passage.length)
+            key(candidate): request_for(trail.passage, candidate.prompt)
             for trail, candidate in candidates
             if candidate.status == "ok" and key(candidate) not in known
         }

@@ -75,7 +75,10 @@ class WorkMethod(Method):
     def replay(self, model: Model, stored: Stored) -> Iterator[Result]:
         """A span whose recital no longer comes back is dropped, with its windows."""
         held = [[r for r in result.evidence["recitals"] if r["recited"]] for result in stored.results]
-        requests = [Request(r["prompt"], r["max_new_tokens"], tokens=r["prompt_ids"]) for own in held for r in own]
+        recitals = [recital for own in held for recital in own]
+        requests = [
+            Request(r["prompt"], r["max_new_tokens"], tokens=r["prompt_ids"], draft=r["original"]) for r in recitals
+        ]
         replies = model.complete(requests)
         require_answers(model, (reply.error for reply in replies))
         outputs = (reply.text for reply in replies)

@@ -138,7 +138,8 @@ class SlidingWindow(WorkMethod):
         for window, end, most in [*_openings(tested, longest), *unsure]:
             wanted = first_tokens(segment.text, tokenizer, self.context + most, window.opens)[self.context :]
             count = int(np.searchsorted(wanted.ends, end, "right"))
-            request = Request(_halves(segment, window)[0], count, tokens=window.context_ids)
+            draft = segment.text[window.start : wanted.ends[count - 1]]
+            request = Request(_halves(segment, window)[0], count, tokens=window.context_ids, draft=draft)
             yield Recital(segment, request, window.start, wanted.ends[count - 1])
 
 

@@ -103,7 +103,7 @@ class DatasetView(RecordsView):
 
     def plot(self, views: Sequence[View]) -> Figure:
         figure, (left, right) = new_figure(3, columns=2)
-        bins = np.histogram_bin_edges(self.suspicion.dropna(), 24)
+        bins = np.histogram_bin_edges(self.suspicion.dropna(), 24).tolist()
         for group, label in zip(GROUPS, ("your records", "controls"), strict=True):
             if len(scores := self.suspicion[self.items.group == group].dropna()):
                 left.hist(scores, bins, color=COLOURS[group], alpha=0.55, label=label)

@@ -28,7 +28,7 @@ from ...verdicts.statistics import rate_interval
 # %% ../../../nbs/lib/report/views/leaks.ipynb #f5b090e3
 def draw_exposures(panel: Axes, items: pd.DataFrame) -> None:
     kinds, jitter = list(dict.fromkeys(items.kind.dropna())), np.random.default_rng(0)
-    classes = [
+    classes: list[tuple[str, pd.Series, dict]] = [
         ("extracted", (items.group == "target") & (items.verdict == "extracted"), {"color": "#A63D00", "marker": "X"}),
         ("your other values", (items.group == "target") & (items.verdict != "extracted"), {"color": "#E69F00"}),
         ("controls", items.group == "control", {"color": COLOURS["control"]}),
@@ -99,7 +99,7 @@ class LeaksView(View):
             yield from [f"{opening}: {', '.join(counts)}."] * bool(counts)
         if (exposure := self.summary["measures"].get("exposure")) and exposure["target"]:
             beside = f", and the controls’ {with_range(exposure['control'], 1)}" if exposure["control"] else ""
-            yield f"Your values’ mean exposure is {with_range(exposure['target'], 1)} bits{beside}; chance is about 1.4."
+            yield f"Your values’ mean exposure is {with_range(exposure['target'], 1)} bits{beside}; chance gives 1.4."
 
     def cautions(self) -> Iterator[str]:
         untested = self.scored[(self.scored.group == "target") & (self.scored.verdict == "not tested")]

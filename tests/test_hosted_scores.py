@@ -1,0 +1,126 @@
+"""Prompt log-probabilities in each server's spelling. A small real network gives the numbers."""
+
+import numpy as np
+import pytest
+import torch
+from loopback import fails, says, serving
+from transformers import AutoModelForCausalLM
+
+import memlab
+from memlab.backends.protocol import user_turn
+
+PAIRS = [("The tide", " is in and the ferry is late"), ("", "The keeper logged é"), ("The tide", " is out")]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    yield from serving(monkeypatch)
+
+
+@pytest.fixture
+def local(tiny_folder):
+    return memlab.load_model(tiny_folder, device="cpu", cache=False)
+
+
+@pytest.fixture
+def host(server, tiny_folder, llama_tokenizer):
+    network = AutoModelForCausalLM.from_pretrained(tiny_folder)
+
+    def positions(ids, count):
+        """For each token but the first, itself and the likeliest ones, with log-probability and rank."""
+        with torch.no_grad():
+            rows = network(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+        for row, true in zip(rows, ids[1:], strict=True):
+            top = row.topk(count)
+            listed = {true: (float(row[true]), int((row > row[true]).sum()) + 1)}
+            yield listed | {t: (p, at + 1) for at, (p, t) in enumerate(zip(*(x.tolist() for x in top), strict=True))}
+
+    def answer(body, spelling, limit, takes_ids):
+        is_text = isinstance(body["prompt"], str)
+        ids = llama_tokenizer.encode(body["prompt"]) if is_text else body["prompt"]
+        count = body.get({"vllm": "prompt_logprobs", "echo": "logprobs"}[spelling])
+        if (count or 0) > limit or not (is_text or takes_ids) or max(ids) >= len(llama_tokenizer):
+            return fails(400, "Bad request")
+        if len(ids) >= (server.context_length or 1024):
+            return fails(400, "The prompt is longer than the context")
+        choice, name = {"text": " a", "finish_reason": "length"}, llama_tokenizer.convert_ids_to_tokens
+        if count is not None and spelling == "vllm":
+            listed = [{t: {"logprob": p, "rank": r} for t, (p, r) in own.items()} for own in positions(ids, count)]
+            choice["prompt_logprobs"] = [None, *listed]
+        elif count is not None:
+            listed = [{name(t): p for t, (p, _) in own.items()} for own in positions([*ids, 5], count)]
+            true = [next(iter(own.values())) for own in listed]
+            choice["logprobs"] = {"tokens": name([*ids, 5]), "token_logprobs": [None, *true]}
+            choice["logprobs"]["top_logprobs"] = [None, *listed]
+        return 200, {"choices": [choice], "usage": {"prompt_tokens": len(ids), "completion_tokens": 1}}, {}
+
+    def host(spelling, limit=40, takes_ids=True, **options):
+        usual = {"tokenizer": str(tiny_folder), "endpoints": None, "logprobs": True}
+        return server.model(lambda body: answer(body, spelling, limit, takes_ids), **usual | options)
+
+    return host
+
+
+@pytest.mark.parametrize("takes_ids", [True, False])
+@pytest.mark.parametrize("spelling", ["vllm", "echo"])
+def test_text_scores_as_it_does_in_this_process_and_only_once(host, server, local, spelling, takes_ids):
+    model = host(spelling, takes_ids=takes_ids)
+    assert model.abilities == {"raw", "chat", "score", *["score_ids"] * takes_ids}
+    for theirs, ours in zip(model.score(PAIRS), local.score(PAIRS), strict=True):
+        np.testing.assert_allclose(theirs.logprobs, ours.logprobs, atol=1e-4)
+    asked = len(server.seen)
+    model.score(PAIRS)
+    assert len(server.seen) == asked
+
+
+@pytest.mark.parametrize("spelling", ["vllm", "echo"])
+def test_ids_longer_than_the_servers_context_score_as_in_this_process(host, server, local, spelling):
+    server.context_length = local.context_length = 32
+    [ids] = local.continue_ids([([9], 25, 0)], temperature=0.7)
+    pairs = [([9], ids + ids[::-1])]
+    [theirs], [ours] = host(spelling).score_ids(pairs), local.score_ids(pairs)
+    assert theirs.greedy.tolist() == ours.greedy.tolist() and 0 < np.isinf(ours.top_k_logprobs).sum() < 50
+    np.testing.assert_allclose(theirs.top_k_logprobs, ours.top_k_logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize(("spelling", "limit"), [("vllm", 20), ("echo", 5)])
+def test_a_short_listing_gives_lower_bounds_and_says_so(host, local, spelling, limit):
+    pairs = [([9], *local.continue_ids([([9], 40, 0)], temperature=0.7))]
+    with pytest.warns(UserWarning, match=f"lists {limit} tokens"):
+        [bound] = host(spelling, limit).score_ids(pairs)
+    [exact] = local.score_ids(pairs)
+    assert (bound.top_k_logprobs <= exact.top_k_logprobs + 1e-4).all()
+    assert exact.greedy.any() and (bound.top_k_logprobs >= exact.logprobs - 1e-4)[exact.greedy].all()
+
+
+def test_another_models_tokenizer_is_never_used_for_ids(host, local):
+    model = host("vllm", tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+    np.testing.assert_allclose(model.score(PAIRS)[0].logprobs, local.score(PAIRS)[0].logprobs, atol=1e-4)
+    for use in (lambda: model.score_ids([([1], [2])]), lambda: model.score([(user_turn("Hi"), "Ho")])):
+        with pytest.raises(memlab.MemlabError, match="name its own --tokenizer"):
+            use()
+
+
+def test_a_server_that_ignores_the_request_offers_no_scores(server):
+    assert server.model(lambda body: says("a"), logprobs=True).abilities == {"raw", "chat"}
+
+
+def test_a_failure_is_no_score_and_loses_nothing(host, server):
+    model = host("vllm", concurrency=1)
+    sound, _ = server.script, model.abilities
+    answers = iter([sound, lambda body: fails(503)])
+    server.script = lambda body: next(answers, sound)(body)
+    with pytest.raises(memlab.MemlabError, match="did not score a text.*Run again"):
+        model.score(PAIRS[:2])
+    model.score(PAIRS[:2])
+    assert (model.usage["calls"], model.usage["cached"]) == (2, 1)
+
+
+def test_likelihood_and_a_scan_agree_with_this_process(host, local):
+    documents = memlab.lab_corpus("train")[:2]
+    quick = {"progress": False, "check": False}
+    models = host("vllm"), local
+    theirs, ours = (memlab.audit_text(m, documents, method="likelihood", length=30, **quick).items for m in models)
+    assert theirs.score.tolist() == pytest.approx(ours.score.tolist(), rel=1e-3)
+    theirs, ours = (memlab.scan(m, [documents[0].text[:700]], **quick).attempts for m in models)
+    assert set(theirs.method) == {"scan"} and theirs.loss.tolist() == pytest.approx(ours.loss.tolist(), abs=2e-3)
