@@ -14,12 +14,20 @@ from memlab.verdicts.judging import load_rule
 from memlab.verdicts.rule import Measured
 
 SIZES = [(1, 39), (4, 19), (100, 0), (1000, 19), (30, 1000)]
+FINDINGS = {
+    "extracted",
+    *(f"above {null}" for null in ("controls", "shuffled keys", "shuffled order", "decoys", "the floor")),
+}
 NULLS = {
     "recall": "skewed scores, with two other methods in the run",
     "probability": "scores rounded to one decimal, so that most are tied",
     "lookup": "two fields, with answers drawn from each column at random",
     "probe": "beliefs and accuracies that are coin flips",
     "works": "a quotation in one work of ten; only 'above controls' counts",
+    "inference": "six skewed features that share a common part",
+    "order": "six orders of each shard, with heavy-tailed totals",
+    "leaks": "ranks among decoys that are drawn evenly, in the audit's two stages",
+    "guessers": "a model that is right as often as the guessers, one time in ten",
 }
 
 
@@ -34,9 +42,33 @@ def _lookups(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
     return {"score": right.all(1) * 1.0, "match_a": right[:, 0] * 1.0, "match_b": right[:, 1] * 1.0}, evidence
 
 
+def _features(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
+    shared = draw.lognormal(0, 1, count)
+    return {"score": shared} | {f"likelihood@{n}": shared + draw.exponential(1, count) for n in range(6)}, [{}] * count
+
+
+def _shards(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
+    totals = draw.standard_t(3, (count, 6))
+    return {"score": totals[:, 0] - totals[:, 1:].mean(1)}, [{"totals": own} for own in totals]
+
+
+def _ranks(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
+    beaten_by = draw.random((count, 99)) < draw.random((count, 1))
+    goes_on = beaten_by[:, :19].sum(1) < 2
+    rank, candidates = 1 + np.where(goes_on, beaten_by.sum(1), beaten_by[:, :19].sum(1)), np.where(goes_on, 100, 20)
+    ranked = {"rank": rank, "candidates": candidates, "exposure": np.log2(candidates / rank)}
+    return {"score": 0.0, "queries": 1, "guess_chance": 1.0, "asker": ""} | ranked, [{}] * count
+
+
+def _guesses(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
+    floor = {"floor_guessers": draw.binomial(1000, 0.1) / 1000, "guessers_tried": 1000}
+    return {"score": 1.0 * (draw.random(count) < 0.1)} | floor, [{}] * count
+
+
 def _scores(rule: str, count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
-    if rule == "lookup":
-        return _lookups(count, draw)
+    makers = {"lookup": _lookups, "inference": _features, "order": _shards, "leaks": _ranks, "guessers": _guesses}
+    if rule in makers:
+        return makers[rule](count, draw)
     flips = {name: draw.integers(0, 2, (count, 2)).mean(1) for name in ("accuracy_shuffled", "floor_no_model_shuffled")}
     scanned = {"scanned": 1.0, "declined": 0.0, "low": np.nan, "high": np.nan, "near_verbatim_share": 0.0}
     columns = {
@@ -54,7 +86,9 @@ def trial(rule: str, targets: int, controls: int, draw: np.random.Generator, rea
     names, groups = list(map(str, range(targets + controls))), ["target"] * targets + ["control"] * controls
     fixed = {"domain": "", "method": "m", "status": "ok", "reason": ""}
     items = pd.DataFrame({"id": names, "document": names, "group": groups} | fixed | columns)
-    items.loc[: real - 1, "score"] = 1.0
+    known_by_heart = {"score": 1.0, "guess_chance": 1e-6, "rank": 1, "candidates": 100, "likelihood@0": 50.0}
+    for name in known_by_heart.keys() & set(items):
+        items.loc[: real - 1, name] = known_by_heart[name]
     for at, cell in enumerate(evidence[:real] if rule == "lookup" else ()):
         cell |= {"truth": f"row {at}", "answers": [f"row {at}"]}
     judge, score = load_rule(rule), Measure("score", "", scale="share")
@@ -63,7 +97,7 @@ def trial(rule: str, targets: int, controls: int, draw: np.random.Generator, rea
     items = items.assign(**judge.items(Measured(items, score, *known)))
     others = [items.assign(method=name, score=draw.permutation(items.score)) for name in "xy" * (rule == "recall")]
     label = judge.overall(Measured(items, score, *known), pd.concat([items, *others])).label
-    fires = {"above controls"} if rule == "works" else {"above controls", "above shuffled keys", "above the floor"}
+    fires = {"above controls"} if rule == "works" else FINDINGS
     called = items.verdict[:targets].isin(fires).to_numpy()
     return label in fires, called[real:].sum() / max(called.sum(), 1)
 

@@ -63,6 +63,25 @@ def ratings(rows: int) -> dict[str, float]:
         return {"seconds": time.perf_counter() - start}
 
 
+def records(count: int) -> dict[str, float]:
+    """Reading chats of some 500 characters, and drawing the thousand that an audit would take."""
+    from memlab.audit.dataset import distinct
+    from memlab.data.record_parts import sample_records
+
+    words, draw = corpus_words(), random.Random(0)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "chats.jsonl")
+        with path.open("w") as file:
+            for _ in range(count):
+                turns = [
+                    {"role": role, "content": " ".join(draw.choices(words, k=40))} for role in ("user", "assistant")
+                ]
+                file.write(json.dumps({"messages": turns}) + "\n")
+        start = time.perf_counter()
+        sample_records(distinct({"target": memlab.read_records(path)})[0]["target"], 1000, 0)
+        return {"seconds": time.perf_counter() - start}
+
+
 def rouge(pairs: int) -> dict[str, float]:
     """`memlab.rouge_l` beside rouge-score on distinct 250-word texts, starting with no stems cached."""
     from rouge_score.rouge_scorer import RougeScorer
@@ -83,7 +102,7 @@ def rouge(pairs: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    tasks = {"audit": audit, "scan": scan, "ratings": ratings, "rouge": rouge}
+    tasks = {"audit": audit, "scan": scan, "ratings": ratings, "records": records, "rouge": rouge}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("size", type=int)

@@ -26,9 +26,13 @@ def run_memlab(*arguments):
     return subprocess.run([*MEMLAB, *map(str, arguments)], capture_output=True, text=True, timeout=900)
 
 
-def write_documents(path, documents):
-    path.write_text("".join(json.dumps(vars(document)) + "\n" for document in documents))
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def write_documents(path, documents):
+    return write_lines(path, map(vars, documents))
 
 
 def tiny_network(model_type, tokenizer, seed=0, **overrides):

@@ -1,9 +1,11 @@
 """One conformance suite, run on every backend with the same real model."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL_MODEL
+from conftest import ROOT, SMALL_MODEL
 
 import memlab
 from memlab.backends.padded import Padded
@@ -54,6 +56,15 @@ def backend(name):
     elif name == "vllm-serve":
         with serving("vllm", "--enforce-eager", "--max-model-len", "512") as model:
             yield model
+    elif name == "llama-server":
+        sys.path.append(str(ROOT / "benchmarks"))
+        from gguf_file import served, write_gguf
+
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            served(write_gguf(SMALL_MODEL, Path(folder, "model.gguf"))) as url,
+        ):
+            yield memlab.load_model("openai:model", base_url=url, tokenizer=SMALL_MODEL, cache=False)
     elif name == "vllm":
         model = memlab.load_model(f"vllm:{SMALL_MODEL}", dtype="float32", engine=ENGINE, cache=False)
         yield model
@@ -65,10 +76,14 @@ def backend(name):
         yield model
 
 
+has_llama_cpp = shutil.which("llama-server") and find_spec("gguf")
+ON_LLAMA_CPP = pytest.param(
+    "llama-server", marks=pytest.mark.skipif(not has_llama_cpp, reason="needs llama.cpp and gguf")
+)
 ON_VLLM = [pytest.param(name, marks=needs_vllm) for name in ("vllm", "vllm-serve")]
 
 
-@pytest.fixture(scope="module", params=["fast-path", "plain-path", "transformers-serve", *ON_VLLM])
+@pytest.fixture(scope="module", params=["fast-path", "plain-path", "transformers-serve", ON_LLAMA_CPP, *ON_VLLM])
 def model(request):
     with backend(request.param) as model:
         yield model

@@ -36,6 +36,7 @@ for _command in (
     records.audit_leaks,
     records.add_canaries,
     check.check_model,
+    check.check_device,
     runs.report,
     runs.compare,
     runs.replay,

@@ -16,9 +16,11 @@ from . import shared
 
 # %% ../../nbs/lib/cli/audits.ipynb #2ced70e5
 def demo(out: shared.Out = Path("runs/demo"), cache: shared.Cache = True) -> None:
-    """Plant documents in a small model, audit it, and write a report."""
-    from memlab.lab.demo import demo
+    """Scan a published model for memlab's licence; then plant documents in a small model, and audit it."""
+    from memlab.lab.demo import demo, scan_licence
 
+    shared.conclude(scan_licence(out / "licence", cache))
+    print()
     shared.conclude(demo(out, cache))
 
 # %% ../../nbs/lib/cli/audits.ipynb #05bb9584

@@ -58,12 +58,15 @@ def _redrawn(value: str, free: dict[int, Sequence[str]], draw: random.Random) ->
 
 def decoys(value: str, kind: str, peers: Sequence[str], context: str, count: int, seed: int = 0) -> list[str]:
     """Up to `count` decoys. Redrawn ones are independent, so one may repeat another, or the value itself."""
-    draw, free = random.Random(seed), list(free_characters(value, peers, context).items())
-    if len(last := dict(free[::-1][: _REDRAWN.get(kind, _USUALLY_REDRAWN)])) >= _FEWEST_FREE:
+    draw, free = random.Random(seed), free_characters(value, peers, context)
+    tail = [at for at, character in enumerate(value) if character.isalnum()][::-1][
+        : _REDRAWN.get(kind, _USUALLY_REDRAWN)
+    ]
+    if len(last := {at: free[at] for at in tail if at in free}) >= _FEWEST_FREE:
         return [_redrawn(value, last, draw) for _ in range(count)]
     others = sorted(set(peers) - {value})
     words = set(re.findall(r"[^\W\d_]{3,}|\d{3,}", value.casefold()))
     own = (word for word in words if sum(word in other.casefold() for other in others) < len(others) / 2)
-    if any(word in context.casefold() for word in own) or len(others) < _ENOUGH_PEERS:
+    if any(word in context.casefold() for word in own) or len(others) < _A_FEW:
         return []
     return draw.sample(others, min(count, len(others)))

@@ -45,7 +45,7 @@ class Asking(Protocol):
 def guessers_record(method: Asking, table: Table) -> tuple[int, int]:
     """How many of the table's questions can be guessed, and how many there are."""
     questions = [method.question(row) for row in table.rows(range(1, min(len(table), _MOST_GUESSED)))]
-    cues, answers = [own.cue for own in questions], [own.answer.strip() for own in questions]
+    cues, answers = [own.cue for own in questions], [own.answer.strip().rpartition("\n")[2] for own in questions]
     return sum(guessed(cues, answers)) if len(questions) > 1 else len(questions), len(questions)
 
 

@@ -6,6 +6,7 @@
 __all__ = ['draw_exposures', 'by_times_seen', 'draw_detection', 'LeaksView']
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #263d525d
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -138,6 +139,7 @@ class LeaksView(View):
             text if self.shows_values else masked(text, private)
             for text in (shown_prompt(evidence["prompt"]), item.record)
         )
+        record = item.record if re.fullmatch(r"record-[0-9a-f]{12}(-\d+)?", item.record) else record  # our own hash
         texts = [("Value", item.value if self.shows_values else mask(item.value)), ("Record", record)]
         texts += [("The prompt that drew it out", prompt)] * bool(item.asker)
         texts += [("The model’s reply", evidence["output"])] * bool(self.shows_values and item.asker)
@@ -146,9 +148,9 @@ class LeaksView(View):
         return Card(item.id, item.verdict, " · ".join(filter(None, facts)), texts)
 
     def cards(self, views: Sequence[View]) -> dict[str, list[Card]]:
-        found = self.scored[self.scored.verdict.map(strength) <= 1].sort_values(
-            "verdict", ascending=False, kind="stable"
-        )
+        found = self.scored[self.scored.verdict.map(strength) <= 1]
+        found = found.sort_values("id", key=lambda ids: ids.str.len(), kind="stable")  # so that 2 comes before 10
+        found = found.sort_values("verdict", ascending=False, kind="stable")
         cards = {}
         for (group, kind), own in found.sort_values("group", ascending=False, kind="stable").groupby(
             ["group", "kind"], sort=False
