@@ -74,7 +74,7 @@ def test_a_run_resumes_replays_compares_and_hides_its_text(found, tuned, tiny_fo
     with pytest.warns(match="not the model that was audited"):
         assert memlab.replay(found, tiny_folder).holds.tolist() == [False]
     before = memlab.audit_dataset(tiny_folder, SEEN, controls=UNSEEN, **QUIET)
-    assert "Loss per token" in memlab.compare(before, found).write(tmp_path / "change").read_text()
+    assert "the score of 24 targets went from" in memlab.compare(before, found).write(tmp_path / "change").read_text()
     pages = [found.write_report(hide_text).read_text() for hide_text in (False, True)]
     assert [any(html.escape(own["question"]) in page for own in SEEN) for page in pages] == [True, False]
 

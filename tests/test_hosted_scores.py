@@ -116,6 +116,16 @@ def test_a_failure_is_no_score_and_loses_nothing(host, server):
     assert (model.usage["calls"], model.usage["cached"]) == (2, 1)
 
 
+def test_dataset_inference_agrees_with_this_process(host, local):
+    texts = [document.text[:100] for document in memlab.lab_corpus("train")[:6]]
+    runs = (
+        memlab.audit_dataset(m, texts[:3], controls=texts[3:], progress=False, check=False)
+        for m in (host("vllm"), local)
+    )
+    theirs, ours = (run.items.score.tolist() for run in runs)
+    assert theirs == pytest.approx(ours, rel=1e-3)
+
+
 def test_likelihood_and_a_scan_agree_with_this_process(host, local):
     documents = memlab.lab_corpus("train")[:2]
     quick = {"progress": False, "check": False}

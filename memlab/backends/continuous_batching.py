@@ -171,7 +171,7 @@ class ContinuousBatching:
             job, latest = self._waiting.popleft(), self._latest
             shared = len(commonprefix([latest.job.prompt, job.prompt[:-1]])) if latest else 0
             donor = latest if shared and latest and not latest.job.finished else None
-            self._latest = row = _Row(job, shared, Drafter(job.prompt, job.draft), donor)
+            self._latest = row = _Row(job, shared, Drafter(job.draft), donor)
             if gaps:
                 rows[gaps.pop(0)] = row
             else:

@@ -13,31 +13,21 @@ _CUE, _MATCHED_FIRST = 3, 4
 
 
 class Drafter:
-    """Follows one reply through `prompt`, `draft` and the reply's own beginning."""
+    """Follows one reply through `draft`."""
 
-    def __init__(self, prompt: Sequence[int], draft: Sequence[int] = ()) -> None:
-        self._text = [*prompt, *draft]
-        # Where each run of tokens last ended, so that the draft comes before the prompt.
-        self._after = {tuple(self._text[end - _CUE : end]): end for end in range(_CUE, len(self._text))}
-        self._known, self._next, self._matched = len(self._text), len(prompt) if draft else None, 0
+    def __init__(self, draft: Sequence[int]) -> None:
+        self._draft, self._next, self._matched = list(draft), 0, 0
+        self._after = {tuple(draft[end - _CUE : end]): end for end in range(len(draft), _CUE - 1, -1)}
+        self._cue: tuple[int, ...] = ()
 
     def follow(self, token: int) -> None:
         """Take the reply's next token."""
-        self._text.append(token)
-        cue = tuple(self._text[-_CUE:])
-        if self._next is not None and self._next != self._known and self._text[self._next] == token:
+        self._cue = (*self._cue, token)[-_CUE:]
+        if self._draft[self._next : self._next + 1] == [token]:
             self._next, self._matched = self._next + 1, self._matched + 1
         else:
-            self._next = self._after.get(cue)
-            self._matched = 0 if self._next is None else _CUE
-        if len(self._text) > self._known + _CUE:
-            self._after.setdefault(cue, len(self._text))
+            self._next, self._matched = self._after.get(self._cue, 0), _CUE * (self._cue in self._after)
 
     def guess(self, most: int) -> list[int]:
-        if self._next is None or self._matched < _MATCHED_FIRST:
-            return []
-        count = min(2 * self._matched, most)
-        if self._next <= self._known:
-            return self._text[self._next : self._known][:count]
-        loop = self._text[self._next :]
-        return [loop[at % len(loop)] for at in range(count)]
+        count = min(2 * self._matched, most) if self._matched >= _MATCHED_FIRST else 0
+        return self._draft[self._next :][: max(count, 0)]

@@ -52,24 +52,26 @@ def by_times_seen(items: pd.DataFrame) -> pd.DataFrame:
     tested = items[items.verdict != "not tested"]
     times = (2 ** np.log2(tested.times_seen.astype(float).clip(lower=1)).astype(int)).mask(tested.group == "control", 0)
     found = {"values": 1, "flagged": tested.verdict.map(strength) <= 1, "extracted": tested.verdict == "extracted"}
+    found["high"] = tested.exposure.astype(float) >= np.log2(20) - 1e-3
     return pd.DataFrame(found, tested.index).groupby(times.rename("times_seen")).sum().reset_index()
 
 
 def draw_detection(panel: Axes, counts: pd.DataFrame) -> None:
-    for shift, name, label, style in (
-        (-0.05, "flagged", "extracted or above decoys", "o-"),
-        (0.05, "extracted", "extracted", "X--"),
+    for shift, name, label, style, colour in (
+        (-0.08, "high", "top twentieth", ".:", COLOURS["floor"]),
+        (0, "flagged", "flagged", "o-", "#E69F00"),
+        (0.08, "extracted", "extracted", "X--", "#A63D00"),
     ):
         rates = [
             rate_interval(int(hits), int(total)) for hits, total in zip(counts[name], counts["values"], strict=True)
         ]
-        places, colour = np.arange(len(rates)) + shift, "#E69F00" if name == "flagged" else "#A63D00"
+        places = np.arange(len(rates)) + shift
         panel.plot(places, [rate.value for rate in rates], style, color=colour, label=label)
         panel.vlines(places, [rate.low or 0 for rate in rates], [rate.high or 0 for rate in rates], colour, alpha=0.4)
     panel.set_xticks(range(len(counts)), counts.times_seen)
     panel.set(xlabel="Times in the training file", ylabel="Values found", ylim=(-0.03, 1.03))
     panel.yaxis.set_major_formatter(PercentFormatter(1))
-    panel.legend(frameon=False, fontsize=8, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
+    panel.legend(frameon=False, fontsize=8, loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #cc29db8c
 _MOST_OF_A_KIND = 100
