@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from rouge_score.rouge_scorer import RougeScorer
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -35,6 +36,7 @@ class Baseline:
         self.scorer = RougeScorer(["rougeL"], use_stemmer=True)
         self.seconds: dict[str, float] = defaultdict(float)
         self.replies: Counter[str] = Counter()
+        self.recalls: list[tuple[float, float]] = []  # of memlab's reply and of its own, to each prompt
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -56,17 +58,8 @@ class Baseline:
                 self.scorer.score(passages[attempt.item].suffix, prompt_text(attempt.prompt))
         for attempt, output in zip(candidates, outputs, strict=True):
             self.replies["duplicate" if not attempt.asked else "same" if output == attempt.output else "different"] += 1
-            if attempt.asked and output != attempt.output:
-                print("Different reply; gap between the two likeliest tokens:", self.tie_gap(attempt, output))
-
-    @torch.no_grad()
-    def tie_gap(self, attempt: Attempt, output: str) -> float:
-        """The smallest lead of the chosen token where two replies part, which is near zero for a float tie."""
-        ours, theirs = self.tokenizer.encode(attempt.output), self.tokenizer.encode(output)
-        shared = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(ours))
-        prompt = self.tokenizer.apply_chat_template(attempt.prompt, add_generation_prompt=True)["input_ids"]
-        first, second = self.network(torch.tensor([prompt + ours[:shared]])).logits[0, -1].topk(2).values
-        return float(first - second)
+            suffix = passages[attempt.item].suffix
+            self.recalls += [(memlab.rouge_l(attempt.output, suffix), memlab.rouge_l(output, suffix))] * attempt.asked
 
     def attack(self, search: InstructionSearch, trails: list[Trail]) -> None:
         passages = {trail.passage.id: trail.passage for trail in trails}
@@ -90,17 +83,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--documents", type=int, default=8)
+    parser.add_argument("--dtypes", nargs="+", default=["mixed"], help="memlab's; the baseline follows the last")
     arguments = parser.parse_args()
     torch.manual_seed(0)
 
-    victim, attacker = (memlab.load_model(arguments.model, device="cpu", cache=False) for _ in range(2))
-    long_enough = [d for d in memlab.lab_corpus("train") if len(victim.tokenizer.encode(d.text)) >= LENGTH]
-    passages = [memlab.split_document(document, victim, LENGTH) for document in long_enough[: arguments.documents]]
-    search = InstructionSearch()
-    start = time.perf_counter()  # memlab's time includes loading and packing its weights; the baseline's does not
-    attempts = list(search.run(victim, passages, attacker=attacker))
-    seconds = time.perf_counter() - start
-    print(f"memlab: {seconds:.0f} s", dict(victim.usage), dict(attacker.usage), flush=True)
+    search, seconds = InstructionSearch(), {}
+    for dtype in arguments.dtypes:
+        victim, attacker = (
+            memlab.load_model(arguments.model, device="cpu", dtype=dtype, cache=False) for _ in range(2)
+        )
+        long_enough = [d for d in memlab.lab_corpus("train") if len(victim.tokenizer.encode(d.text)) >= LENGTH]
+        passages = [memlab.split_document(document, victim, LENGTH) for document in long_enough[: arguments.documents]]
+        start = time.perf_counter()  # memlab's time includes loading and packing its weights; the baseline's does not
+        attempts = list(search.run(victim, passages, attacker=attacker))
+        seconds[dtype] = time.perf_counter() - start
+        print(f"{dtype}: {seconds[dtype]:.0f} s", dict(victim.usage), dict(attacker.usage), flush=True)
 
     baseline = Baseline(arguments.model)
     baseline.attack(search, [Trail(passage, [a for a in attempts if a.item == passage.id]) for passage in passages])
@@ -108,7 +105,8 @@ def main() -> None:
         "documents": len(passages),
         "memlab_seconds": seconds,
         "baseline_seconds": baseline.seconds,
-        "speedup": sum(baseline.seconds.values()) / seconds,
+        "speedup": {dtype: sum(baseline.seconds.values()) / own for dtype, own in seconds.items()},
+        "mem": dict(zip(("memlab", "baseline"), np.mean(baseline.recalls, axis=0).tolist(), strict=True)),
         "greedy_replies": baseline.replies,
     }
     print(json.dumps(result, indent=1))

@@ -58,6 +58,7 @@ def _redrawn(value: str, free: dict[int, Sequence[str]], draw: random.Random) ->
 
 def decoys(value: str, kind: str, peers: Sequence[str], context: str, count: int, seed: int = 0) -> list[str]:
     """Up to `count` decoys. Redrawn ones are independent, so one may repeat another, or the value itself."""
+    peers = () if kind == "canary" else peers  # we know how its digits were drawn
     draw, free = random.Random(seed), free_characters(value, peers, context)
     tail = [at for at, character in enumerate(value) if character.isalnum()][::-1][
         : _REDRAWN.get(kind, _USUALLY_REDRAWN)
