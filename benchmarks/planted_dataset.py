@@ -26,6 +26,12 @@ def detection_rate(members: pd.DataFrame, unseen: pd.DataFrame, share: float) ->
     return found / DRAWS
 
 
+def order_test(model: memlab.Model, files: dict[str, list], out: Path) -> None:
+    for name, file in files.items():
+        verdict = memlab.audit_dataset(model, file, out=out / f"order-{name}", progress=False).verdict
+        print(f"{name}: {verdict.label}, p = {verdict.p}. {verdict.reason}", flush=True)
+
+
 def main(path: Path, out: Path) -> None:
     records, quiet = list(memlab.read_records(path)), {"progress": False}
     members, unseen, in_order, other_file = records[:100], records[100:400], records[400:460], records[460:520]
@@ -39,9 +45,11 @@ def main(path: Path, out: Path) -> None:
     for share in (0, 0.05, 0.1, 0.2, 0.3, 0.5, 1):
         groups = (run.items[run.items.group == group] for group in ("target", "control"))
         print(f"{share:.0%} planted: found in {detection_rate(*groups, share):.1%} of draws", flush=True)
-    for name, file in {"planted": in_order, "unseen": other_file}.items():
-        verdict = memlab.audit_dataset(model, file, out=out / f"order-{name}", **quiet).verdict
-        print(f"The {name} file: {verdict.label}, p = {verdict.p}. {verdict.reason}", flush=True)
+    order_test(model, {"twice": in_order, "unseen": other_file}, out)
+
+    text = [JOINT.join(record.text for record in in_order[:40])]
+    often = memlab.load_model(memlab.plant(MODEL, text, out / "often", exposures=10, **quiet))
+    order_test(often, {"ten-times": in_order[:40], "unseen-too": other_file[:40]}, out)
 
 
 if __name__ == "__main__":

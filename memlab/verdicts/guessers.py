@@ -6,6 +6,7 @@
 __all__ = ['lead_p', 'GuessersRule']
 
 # %% ../../nbs/lib/verdicts/guessers.ipynb #4b6a581f
+from bisect import bisect
 from dataclasses import replace
 
 import pandas as pd
@@ -33,14 +34,15 @@ class GuessersRule(Rule):
         right, asked, tried = int(targets.score.sum()), len(targets), int(targets.guessers_tried.iloc[0])
         floor = float(targets.floor_guessers.iloc[0])
         nulls = [(round(floor * tried), tried), *[(int(controls.score.sum()), len(controls))] * bool(len(controls))]
-        p, *best = (max(lead_p(count, asked, *null) for null in nulls) for count in (right, *range(asked + 1)))
+        p = max(lead_p(right, asked, *null) for null in nulls)
         beside = f", and {percent(controls.score.mean())} of the controls" if len(controls) else ""
         said = f"{right:,} of {plural(asked, 'question')} on your table right{beside}; guessing gets {percent(floor)}."
         if p <= LEVEL:
             return Verdict("above the floor", f"The model got {said}", p)
-        if best[-1] > LEVEL:
+        needed = bisect(range(asked + 1), False, key=lambda n: all(lead_p(n, asked, *null) <= LEVEL for null in nulls))
+        if needed > asked:
             return Verdict("not tested", f"No result could have stood out here. The model got {said}", p)
-        power = f"It would have taken {next(n for n, own in enumerate(best) if own <= LEVEL)} right answers."
+        power = f"It would have taken {needed} right answers."
         return Verdict("no evidence", f"This audit found no evidence of memory: the model got {said}", p, power=power)
 
     def overall(self, measured: Measured, every_method: pd.DataFrame) -> Verdict:

@@ -108,7 +108,7 @@ class View:
         if high.any():
             chance = f"chance alone would put about {SIGNIFICANCE * len(targets):.1f} there"
             yield f"{plural(int(high.sum()), self.noun)} ranked above the controls (p ≤ 0.05); {chance}."
-        if not called and (high & (targets.verdict == "no evidence")).any():
+        if not called and (high & (targets.verdict == "no evidence")).sum() > SIGNIFICANCE * len(targets):
             needed = controls_for_items(targets.document.nunique(), targets[high].document.nunique())
             yield f"To say which of them are no accident takes about {needed:,} controls."
 
