@@ -21,7 +21,7 @@ from gguf_file import served, write_gguf
 import memlab
 
 TESTS = ["header", "row-completion", "feature-completion", "first-token"]
-QUERIES = 20
+QUERIES = 10
 
 
 def invented_table(rows: int = 40, seed: int = 0) -> pd.DataFrame:
@@ -43,6 +43,7 @@ def theirs(table: Path, url: str) -> Iterator[str]:
     import tabmemcheck
     from tabmemcheck.llm import OpenAILLM
 
+    pd.options.future.infer_string = False  # tabmemcheck 0.1.6 fails on pandas 3's strings
     llm = OpenAILLM(openai.OpenAI(base_url=url, api_key="none"), "model", chat_mode=False)
     longest = max(map(len, table.read_text().splitlines()))
     tabmemcheck.config.max_tokens = 2 * longest  # its default of 1,000 would take hours on a CPU
