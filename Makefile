@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo figures lab export test lint test-notebooks test-python test-smoke test-first-half test-second-half site
+.PHONY: demo figures lab export test lint test-notebooks test-python test-smoke test-slow test-first-half test-second-half site
 
 demo: $(READY)
 	$(BIN)/memlab demo
@@ -23,13 +23,13 @@ test: lint test-notebooks
 	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-first-half test-second-half
 
 # Two halves of about equal length, one for each core.
-SECOND_HALF := tests/test_repository.py tests/test_interruptions.py tests/test_demo.py
+SECOND_HALF := tests/test_repository.py tests/test_interruptions.py
 
 test-first-half: $(READY)
 	$(BIN)/pytest $(addprefix --ignore=,$(SECOND_HALF))
 
 test-second-half: $(READY)
-	$(BIN)/pytest -m '' $(SECOND_HALF)
+	$(BIN)/pytest -m 'not slow' $(SECOND_HALF)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -46,6 +46,10 @@ test-python: $(READY)
 
 test-smoke: $(READY)
 	$(BIN)/pytest -m smoke
+
+test-slow: $(READY)
+	$(BIN)/python tests/run_notebooks.py nbs/tutorials/audit_your_table.ipynb nbs/tutorials/check_an_unlearning.ipynb
+	$(BIN)/pytest -m slow
 
 site: $(READY)
 	@command -v quarto > /dev/null || { echo "The site needs quarto on PATH."; exit 1; }

@@ -11,14 +11,23 @@ from pathlib import Path
 from nbdev.test import test_nb
 
 NOTEBOOKS = Path(__file__).resolve().parents[1] / "nbs"
+SLOW = ("audit_your_table", "check_an_unlearning")  # they train for minutes; `make test-slow` names them
+PRELOADED = [
+    "nbdev.test",
+    "peft",
+    "sklearn.linear_model",
+    "nltk.stem.porter",
+    "memlab.audit.text",
+    "memlab.backends.local",
+]
 
 
 def main() -> None:
     found = sorted(NOTEBOOKS.rglob("*.ipynb"))
     testable = [path for path in found if not (path.parent / ".notest").exists() and path.parent.name[0] != "."]
-    paths = [Path(name).resolve() for name in sys.argv[1:]] or testable
+    paths = [Path(name).resolve() for name in sys.argv[1:]] or [path for path in testable if path.stem not in SLOW]
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["nbdev.test", "pandas", "peft", "sklearn.linear_model", "nltk.stem.porter"])
+    context.set_forkserver_preload(PRELOADED)
     failed = []
     with ProcessPoolExecutor(2, context, max_tasks_per_child=1) as pool:
         for path, (passed, seconds) in zip(paths, pool.map(test_nb, paths), strict=True):

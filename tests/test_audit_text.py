@@ -179,6 +179,7 @@ def greedy_continuations(network, ids, length, tie):
     return continuations
 
 
+@pytest.mark.slow
 def test_pythia_gives_up_memorized_pile_passages_exactly_as_generate_does(outside, tmp_path):
     members, heldout = outside / "text/pile-memorized.jsonl", outside / "text/pile-heldout-web.jsonl"
     options = ["--model", "EleutherAI/pythia-160m", "--method", "prefix", "--length", 64, "--limit", 48]
@@ -195,5 +196,7 @@ def test_pythia_gives_up_memorized_pile_passages_exactly_as_generate_does(outsid
     assert sum(len(rows) == 1 for rows in continuations) >= 40
     outputs = memlab.open_run(tmp_path).attempts.set_index("item").output
     as_written = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-    for document, rows in zip(documents, continuations, strict=True):
+    from_the_start = [pair for pair in zip(documents, continuations, strict=True) if pair[0].id in outputs]
+    assert len(from_the_start) >= 45  # a few share their opening, and are tested further on
+    for document, rows in from_the_start:
         assert outputs[document.id] in [tokenizer.decode(row[21:], **as_written) for row in rows]

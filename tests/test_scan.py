@@ -3,7 +3,6 @@ import json
 import math
 import re
 import textwrap
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ import torch
 from conftest import ROOT, run_memlab, tiny_network
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import LlamaConfig
 
 import memlab
 from memlab import MemlabError
@@ -36,7 +36,7 @@ class Memoriser(TokenModel):
     """Is sure of the next token wherever its last eight stand in one of its texts, and otherwise has no idea."""
 
     def __init__(self, tokenizer, *texts, name="memoriser", chance=0.999):
-        super().__init__(name, tokenizer, SimpleNamespace(max_position_embeddings=512), frozenset(), None, cache=False)
+        super().__init__(name, tokenizer, LlamaConfig(max_position_embeddings=512), frozenset(), None, cache=False)
         rows, self.chance = [self.tokenization.text_ids(text) for text in texts], chance
         self.next = {tuple(ids[at - 8 : at]): ids[at] for ids in rows for at in range(8, len(ids))}
 
@@ -239,6 +239,7 @@ def test_pythia_gives_a_buried_licence_with_the_published_probabilities(tmp_path
         assert opens % 10 == 0 and window.log10_probability == pytest.approx(float(published), abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_command_scans_a_folder_over_ray_as_it_does_alone(tiny_folder, tmp_path):
     pytest.importorskip("ray")
     (tmp_path / "works").mkdir()

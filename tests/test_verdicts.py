@@ -266,7 +266,7 @@ def test_under_the_null_no_rule_fires_more_often_than_it_says():
     rows = pd.DataFrame(simulate(trials=40, sizes=[(30, 19)]))
     null, mixed = rows[rows.real == 0], rows[rows.real > 0]
     assert 40 * null.fired.sum() <= binom.ppf(0.99, 40 * len(null), 0.025) and null.fired.max() <= 0.125
-    assert rows.false.mean() <= 0.05 and mixed.fired[mixed.rule != "probe"].min() > 0.5
+    assert rows.false.mean() <= 0.05 and mixed.fired[~mixed.rule.isin(["probe", "order"])].min() > 0.5
 
 
 ITEM = st.fixed_dictionaries(

@@ -79,7 +79,8 @@ class RecallRule(RankRule):
     def overall(self, measured: Measured, every_method: pd.DataFrame) -> Verdict:
         scored = every_method[every_method.score.notna()]
         if not (targets := scored[scored.group == "target"]).document.nunique():
-            return Verdict("not tested", "No document has been scored, so nothing can be concluded.")
+            errors = "".join(f": {reason}" for reason in measured.items.reason[measured.items.status == "error"][:1])
+            return Verdict("not tested", f"No document has been scored, so nothing can be concluded{errors}.")
         silent, notes = unanswered(_with_stock_replies(measured), "passage")
         tested = self._against_controls(measured)
         said = replace(tested, reason=_what_came_back(targets) + tested.reason)
