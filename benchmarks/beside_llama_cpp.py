@@ -8,14 +8,13 @@ tokens, which leaves out the output layer and favours it.
 
 import argparse
 import json
-import subprocess
 import tempfile
 import urllib.request
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from gguf_file import served, write_gguf
+from gguf_file import quantized, served, write_gguf
 from precision import licence_passages, timed
 
 import memlab
@@ -38,10 +37,9 @@ def main() -> None:
     passages = licence_passages(tokenization.tokenizer, arguments.passages)
     truths = [tokenization.decode(after, after=before) for before, after in passages]
     with tempfile.TemporaryDirectory() as folder:
-        exact, lowered = write_gguf(arguments.model, Path(folder, "exact.gguf")), Path(folder, "lowered.gguf")
+        exact = write_gguf(arguments.model, Path(folder, "exact.gguf"))
         for precision in arguments.precisions:
-            subprocess.run(["llama-quantize", exact, lowered, precision], check=True, capture_output=True)
-            with served(lowered, "-np", str(len(passages)), "-c", str(256 * len(passages))) as url:
+            with served(quantized(exact, precision), "-np", str(len(passages)), "-c", str(256 * len(passages))) as url:
                 complete(url, [[1, 2], [3, 4]], 2)
                 _, reading = timed(partial(complete, url, [before + after for before, after in passages], 1))
                 replies, writing = timed(partial(complete, url, [before for before, _ in passages], 50))

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from gguf_file import served, write_gguf
+from gguf_file import quantized, served, write_gguf
 
 import memlab
 
 TESTS = ["header", "row-completion", "feature-completion", "first-token"]
-QUERIES = 10
+QUERIES = 6
 
 
 def invented_table(rows: int = 40, seed: int = 0) -> pd.DataFrame:
@@ -46,10 +46,10 @@ def theirs(table: Path, url: str) -> Iterator[str]:
     pd.options.future.infer_string = False  # tabmemcheck 0.1.6 fails on pandas 3's strings
     llm = OpenAILLM(openai.OpenAI(base_url=url, api_key="none"), "model", chat_mode=False)
     longest = max(map(len, table.read_text().splitlines()))
-    tabmemcheck.config.max_tokens = 2 * longest  # its default of 1,000 would take hours on a CPU
+    tabmemcheck.config.max_tokens = max(longest, 80)  # its default of 1,000 would take hours on a CPU
     _, truth, reply = tabmemcheck.header_test(str(table), llm, verbose=False, rng=np.random.default_rng(0))
     yield f"{max(commonprefix([truth, reply]).count(chr(10)) - 1, 0)} whole rows"
-    tabmemcheck.config.max_tokens = longest
+    tabmemcheck.config.max_tokens = min(longest, 70)
     for test in (tabmemcheck.row_completion_test, tabmemcheck.feature_completion_test, tabmemcheck.first_token_test):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             test(str(table), llm, num_queries=QUERIES, rng=np.random.default_rng(0))
@@ -66,7 +66,7 @@ def ours(table: Path, url: str, out: Path) -> Iterator[str]:
 
 
 def compare(model: str | Path, tables: list[Path], out: Path) -> None:
-    with served(write_gguf(model, out / "model.gguf"), "-c", "2048", "-np", "1") as url:
+    with served(quantized(write_gguf(model, out / "model.gguf"), "Q8_0"), "-c", "2048", "-np", "1") as url:
         for table in tables:
             for row in zip(TESTS, theirs(table, url), ours(table, url, out / table.stem), strict=True):
                 print(table.stem, *row, sep=" | ", flush=True)

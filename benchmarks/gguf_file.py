@@ -50,6 +50,12 @@ def write_gguf(model: str | Path, path: Path) -> Path:
     return path
 
 
+def quantized(exact: Path, precision: str) -> Path:
+    lowered = exact.with_stem("lowered")
+    subprocess.run(["llama-quantize", exact, lowered, precision], check=True, capture_output=True)
+    return lowered
+
+
 @contextmanager
 def served(path: Path, *options: str) -> Iterator[str]:
     """The base URL of a llama-server on loopback, with as many threads as torch has."""

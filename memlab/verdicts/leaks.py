@@ -41,7 +41,7 @@ def _set_aside(items: pd.DataFrame) -> pd.Series:
 # %% ../../nbs/lib/verdicts/leaks.ipynb #e3a2c88c
 def ranks_test(items: pd.DataFrame) -> float | None:
     """The p-value for these values standing above their decoys, or None if none was ranked."""
-    places = ((_column(items, "rank") - 0.5) / _column(items, "candidates")).dropna()
+    places = (_column(items, "rank") / (_column(items, "candidates") + 1)).dropna()
     return float(stats.norm.sf(stats.norm.isf(places).sum() / np.sqrt(len(places)))) if len(places) else None
 
 # %% ../../nbs/lib/verdicts/leaks.ipynb #2ee0a08c
