@@ -51,9 +51,10 @@ def theirs(table: Path, url: str) -> Iterator[str]:
     yield f"{max(commonprefix([truth, reply]).count(chr(10)) - 1, 0)} whole rows"
     tabmemcheck.config.max_tokens = min(longest, 70)
     for test in (tabmemcheck.row_completion_test, tabmemcheck.feature_completion_test, tabmemcheck.first_token_test):
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        # Its feature test raises KeyError if no reply names the feature.
+        with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(KeyError):
             test(str(table), llm, num_queries=QUERIES, rng=np.random.default_rng(0))
-        yield " against ".join(re.findall(rf"\d+/{QUERIES}", printed.getvalue())) or "declined"
+        yield " against ".join(re.findall(rf"\d+/{QUERIES}", printed.getvalue())) or "no result"
 
 
 def ours(table: Path, url: str, out: Path) -> Iterator[str]:
@@ -86,7 +87,11 @@ def main() -> None:
     # As a document, since that is how a file on the web reaches a model.
     whole = [invented[0].read_text()]
     compare(
-        memlab.plant("HuggingFaceTB/SmolLM2-135M", whole, out / "model", exposures=16, progress=False), invented, out
+        memlab.plant(
+            "HuggingFaceTB/SmolLM2-135M", whole, out / "model", exposures=24, learning_rate=5e-4, progress=False
+        ),
+        invented,
+        out,
     )
 
 
