@@ -12,14 +12,7 @@ from nbdev.test import test_nb
 
 NOTEBOOKS = Path(__file__).resolve().parents[1] / "nbs"
 SLOW = ("audit_your_table", "check_an_unlearning")  # they train for minutes; `make test-slow` names them
-PRELOADED = [
-    "nbdev.test",
-    "peft",
-    "sklearn.linear_model",
-    "nltk.stem.porter",
-    "memlab.audit.text",
-    "memlab.backends.local",
-]
+PRELOADED = ["nbdev.test", "pandas", "peft", "sklearn.linear_model", "nltk.stem.porter"]
 
 
 def main() -> None:
