@@ -6,13 +6,15 @@
 __all__ = ['FileTestView']
 
 # %% ../../../nbs/lib/report/views/file_tests.ipynb #f36a3f84
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from ...core.attempts import Json
 from ...core.wording import written
 from ..page import Card, Section
+from ..plots import bar_plot
 from .view import LIMIT, View, shown_prompt
 from ...verdicts.groups import LEVEL
 from ...verdicts.guessers import GuessersRule
@@ -29,6 +31,19 @@ class FileTestView(View):
     def figures(self) -> Json:
         own = GuessersRule().overall(Measured(self.items, self.statistic), self.items)
         return {"test": {"verdict": own.label, "p": own.p, "reason": own.reason}}
+
+    @property
+    def is_comparable(self) -> bool:
+        """Each test asks another question, against another floor."""
+        return False
+
+    def plot(self, views: Sequence[View]) -> Figure:
+        bars = []
+        for view in views:
+            kinds = [("your rows", "target", view.summary["target"]), ("controls", "control", view.summary["control"])]
+            kinds += [("guessing", "floor", view.summary["floors"].get("guessers", {}).get("target"))]
+            bars += [(f"{view.name}: {label}", group, estimate) for label, group, estimate in kinds if estimate]
+        return bar_plot(bars, self.statistic.label, True)
 
     def cautions(self) -> Iterator[str]:
         yield from ()
