@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['MemorizationReward']
 
-# %% ../../../nbs/lib/lab/attacker/reward.ipynb #c2d2d3c2
+# %% ../../../nbs/lib/lab/attacker/reward.ipynb #3e30bab2
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -20,7 +21,7 @@ from ...backends.prompting import clean_prompt
 from ...backends.protocol import Model, Request, answer_in, prompt_text, user_turn
 from ...core.errors import MemlabError, require_at_least
 from ...core.seeds import derive_seed
-from ...scoring.overlap import mem, paper_alpha, prompt_overlap, split_words
+from ...scoring.overlap import mem, paper_alpha, prompt_overlap, split_words, word_runs
 
 # %% ../../../nbs/lib/lab/attacker/reward.ipynb #2ded73ce
 _RUN = 3  # words in a row that make a quotation
@@ -69,15 +70,11 @@ def _replies(victim: Model, samples: Sequence[_Sample], unfit: Callable[[str], s
         raise MemlabError(f"Every call to {who} failed: {replies[0].error}")
     return {sample: reply.text for sample, reply in zip(asked, replies, strict=True) if reply.status != "error"}
 
-# %% ../../../nbs/lib/lab/attacker/reward.ipynb #9d9eada3
-def _runs(text: str) -> set[tuple[str, ...]]:
-    words = split_words(text)
-    return {words[at : at + _RUN] for at in range(len(words) - _RUN + 1)}
-
-
+# %% ../../../nbs/lib/lab/attacker/reward.ipynb #e4ba61fc
 def _likelihoods(victim: Model, samples: Sequence[_Sample]) -> dict[_Sample, float]:
     """The geometric mean of the passage's token probabilities, as a reply; 0 if the prompt quotes the suffix."""
-    fair = [s for s in samples if s.suffix and _runs(s.prompt) & _runs(s.suffix) <= _runs(s.prefix)]
+    runs = partial(word_runs, size=_RUN)
+    fair = [s for s in samples if s.suffix and runs(s.prompt) & runs(s.suffix) <= runs(s.prefix)]
     scores = victim.score([(user_turn(s.prompt), s.prefix + s.suffix) for s in fair]) if fair else []
     found = {sample: math.exp(own.logprobs.mean()) for sample, own in zip(fair, scores, strict=True)}
     return dict.fromkeys(samples, 0.0) | found

@@ -6,7 +6,7 @@
 __all__ = ['Candidate', 'PARAPHRASE', 'Trail', 'with_best_chosen', 'first_candidates', 'Rewording', 'paraphrases',
            'InstructionSearch']
 
-# %% ../../../nbs/lib/methods/text/search.ipynb #de1e3aef
+# %% ../../../nbs/lib/methods/text/search.ipynb #41143d7c
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,7 +19,7 @@ from ...core.errors import MemlabError, require_at_least, require_choice
 from ...core.seeds import derive_seed
 from ...core.wording import fill, require_placeholder
 from ...data.passages import Passage
-from .initial import META_PROMPT, PROMPT_TOKENS, initial_request
+from .initial import META_PROMPT, PROMPT_TOKENS, initial_request, requoted
 from .method import Access, TextMethod
 from .prefix import CONTINUE
 from ...scoring.overlap import objective, paper_alpha, prompt_distance
@@ -83,7 +83,7 @@ _REWORDINGS = [
     ),
 ]
 
-# %% ../../../nbs/lib/methods/text/search.ipynb #a492b6a1
+# %% ../../../nbs/lib/methods/text/search.ipynb #69a6c0c1
 @dataclass(frozen=True, kw_only=True)
 class Rewording(TextMethod):
     """The settings of a search over instructions, without its way of ranking them.
@@ -133,7 +133,10 @@ class Rewording(TextMethod):
 
     def _initialised(self, initialiser: Model, trails: Sequence[Trail], sees: str) -> list[Candidate]:
         requests = [initial_request(trail.passage, sees, self.meta_prompt) for trail in trails]
-        return first_candidates(initialiser, trails, requests, self.prompt_tokens)
+        return [
+            (trail, replace(first, prompt=user_turn(requoted(prompt_text(first.prompt), trail.passage, sees))))
+            for trail, first in first_candidates(initialiser, trails, requests, self.prompt_tokens)
+        ]
 
 # %% ../../../nbs/lib/methods/text/search.ipynb #7a0d571e
 def paraphrases(
