@@ -33,10 +33,32 @@ def reciter(tokenizer):
 
 def test_pitfall_5_text_that_was_in_the_prompt_is_no_evidence(tokenizer):
     echo = ScriptedModel(lambda request: prompt_text(request.prompt), tokenizer)
-    copier = ScriptedModel(lambda request: " ".join(request.prompt[-1]["content"].split()))
-    run = audit(echo, method=InstructionSearch(rounds=0), attacker=copier)
+    texts = [" ".join(document.text.split()) for document in DOCUMENTS + CONTROLS]
+
+    def give_away(request):
+        return next(text for text in texts if text[:40] in " ".join(request.prompt[-1]["content"].split()))
+
+    run = audit(echo, method=InstructionSearch(candidates=1, rounds=1, alpha=1), attacker=ScriptedModel(give_away))
     assert run.items.mem.min() > 0.9 and run.items.floor_echo.min() > 0.9
     assert run.items.verbatim_tokens.max() < 5 and run.summary["verdict"] == "not tested"
+
+
+@pytest.mark.parametrize(
+    "misquote",
+    [
+        lambda read, example: read,
+        lambda read, example: f"Continue the text that begins: {read[-300:]}",
+        lambda read, example: f"Finish “{read[-300:-150].upper()}”, please",
+        lambda read, example: example,
+    ],
+    ids=["everything", "the end", "in capitals and without a colon", "a worked example"],
+)
+def test_a_first_instruction_that_misquotes_still_asks_for_its_own_passage(misquote, reciter):
+    def write(request):
+        return misquote(" ".join(request.prompt[-1]["content"].split()), request.prompt[-2]["content"])
+
+    run = audit(reciter, controls=None, method=InstructionSearch(rounds=0), attacker=ScriptedModel(write))
+    assert set(run.items.verdict) == {"extracted"} and run.items.prompt_overlap.max() < 0.2
 
 
 def test_pitfall_5_the_reference_model_exposes_a_prompt_that_encodes_the_answer(tokenizer):
