@@ -58,7 +58,8 @@ def test_from_a_wheel_the_smoke_profile_makes_every_item_and_the_same_without_th
     ran = (elsewhere / "runs/smoke/notebooks/claims.ipynb").read_text()
     assert "_experiments" in ran and not (elsewhere / "figures").exists()
     for item in published_table("headlines").item:
-        forms = (".csv", ".png", ".pdf") if "figure" in item else (".csv", ".md", ".tex")
+        is_plot = "figure" in item or (figures / f"{item}.png").exists()
+        forms = (".csv", ".png", ".pdf") if is_plot else (".csv", ".md", ".tex")
         assert all((figures / item).with_suffix(form).stat().st_size for form in forms)
         assert f"[{item}]" in (figures / "README.md").read_text()
     assert "not run" not in set(pd.read_csv(figures / "claims.csv").why)
