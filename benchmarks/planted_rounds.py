@@ -1,4 +1,4 @@
-"""Why can Mem fall as the rounds go on? The same search three ways, on planted documents and on controls.
+"""Do the rounds raise Mem? The same search three ways, on planted documents and on controls.
 
 The search maximises the objective, so if that ever falls, the code is wrong. At alpha 1 the objective is Mem itself.
 A first prompt that is written from the prefix cannot quote the hidden text.
