@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/lib/init.ipynb #4cd4a5e2
+# %% ../nbs/lib/init.ipynb #08f2f830
 _HOMES = {
     "MemlabError": "core.errors",
     "Document": "data.documents",
@@ -34,6 +34,7 @@ _HOMES = {
     "Auto": "methods.text.auto",
     "SampledPrefix": "methods.text.prefix",
     "Policy": "methods.text.policy",
+    "PolicySamples": "methods.text.policy",
     "PolicySearch": "methods.text.policy",
     "MemorizationReward": "lab.attacker.reward",
     "train_attacker": "lab.attacker.training",
@@ -115,7 +116,7 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     return sorted(_HOMES)
 
-# %% ../nbs/lib/init.ipynb #db87d846
+# %% ../nbs/lib/init.ipynb #4f41b629
 if TYPE_CHECKING:
     from memlab.audit.dataset import audit_dataset as audit_dataset
     from memlab.audit.leaks import audit_leaks as audit_leaks
@@ -177,6 +178,7 @@ if TYPE_CHECKING:
     from memlab.methods.text.likelihood import Screen as Screen
     from memlab.methods.text.method import TextMethod as TextMethod
     from memlab.methods.text.policy import Policy as Policy
+    from memlab.methods.text.policy import PolicySamples as PolicySamples
     from memlab.methods.text.policy import PolicySearch as PolicySearch
     from memlab.methods.text.practical import PracticalSearch as PracticalSearch
     from memlab.methods.text.practical import RandomSearch as RandomSearch

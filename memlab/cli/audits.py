@@ -25,14 +25,14 @@ def demo(out: shared.Out = Path("runs/demo"), cache: shared.Cache = True) -> Non
     print()
     shared.conclude(demo(out, cache))
 
-# %% ../../nbs/lib/cli/audits.ipynb #9a884a97
+# %% ../../nbs/lib/cli/audits.ipynb #b5478e9f
 _TEXT_METHODS = (
-    "screen, auto, prefix, chat-prefix, sampled-prefix, instruction, practical, random-search, policy, policy-search, "
-    "gcg, reverse-lm, random-text, likelihood, transfer. By default screen, or auto for a model without "
+    "screen, auto, prefix, chat-prefix, sampled-prefix, instruction, practical, random-search, policy, policy-samples, "
+    "policy-search, gcg, reverse-lm, random-text, likelihood, transfer. By default screen, or auto for a model without "
     "log-probabilities; of several, the first is primary."
 )
 
-# %% ../../nbs/lib/cli/audits.ipynb #6edd931f
+# %% ../../nbs/lib/cli/audits.ipynb #48139cc0
 @dataclass(frozen=True)
 class _Helpers:
     attacker: Annotated[str | None, Option(help="The model that rewords prompts; the default suits the hardware.")] = (
@@ -48,7 +48,7 @@ class _Helpers:
     )
     reverse: Annotated[str | None, Option(help="For reverse-lm; by default the published reverse model.")] = None
     classifier: Annotated[Path | None, Option(help="For practical: a folder from train-classifier.")] = None
-    policy: Annotated[str | None, Option(help="For policy and policy-search: a folder from train-attacker.")] = None
+    policy: Annotated[str | None, Option(help="For the policy methods: a folder from train-attacker.")] = None
     role: shared.Roles = None
 
     def writers(self) -> Json:

@@ -19,7 +19,7 @@ from ..methods.text.method import TextMethod
 from .corpora import Sample
 from .profile import Profile
 
-# %% ../../nbs/lib/papers/jobs.ipynb #bdf316b4
+# %% ../../nbs/lib/papers/jobs.ipynb #1936d345
 def profile_method(profile: Profile, name: str, **settings: Any) -> Any:
     """A method with the profile's settings for it, and then these."""
     is_text = issubclass(plugin("method", name), TextMethod)
@@ -31,6 +31,8 @@ def profile_method(profile: Profile, name: str, **settings: Any) -> Any:
 def _helper_calls(method: Any, role: str) -> int:
     if role == "proposer":
         return len(method.temperatures) * (method.rounds + 1) * method.candidates
+    if role == "policy" and "attacker" not in method.roles:
+        return method.queries
     return method.candidates * getattr(method, "rounds", 1) if role in ("attacker", "reverse", "classifier") else 1
 
 
