@@ -73,7 +73,7 @@ def _provenance(profile: Profile, outcomes: Mapping[Job, Outcome]) -> tuple[str,
     record["versions"] = {name: v for about in runs.values() for name, v in about["versions"].items()}
     return " ".join(sentences) if outcomes else "", record
 
-# %% ../../nbs/lib/papers/study.ipynb #d180e717
+# %% ../../nbs/lib/papers/study.ipynb #b590536d
 _PAPER_NAMES = {
     "prefix": "P-S-Base",
     "chat-prefix": "P-S-Inst",
@@ -85,7 +85,7 @@ _SHOWN_ROWS = 40
 
 
 class Study:
-    """`parameters` is the notebook's `globals()`. Those that it leaves at None are filled in from the profile."""
+    """`parameters` is the notebook's `globals()`. The profile fills those left at None, and may fill those at `()`."""
 
     def __init__(self, notebook: str, parameters: dict[str, Any]) -> None:
         _check_injected(notebook, parameters.get("In", ()))
@@ -93,7 +93,7 @@ class Study:
         own = self.profile.notebooks.get(notebook, {})
         require_known(own, [name for name in parameters if name[0] != "_"], notebook, "parameter")
         given = {"out": self.profile.out, "work": self.profile.work, **self.profile.defaults, **own}
-        parameters |= {name: value for name, value in given.items() if parameters.get(name, ...) is None}
+        parameters |= {name: value for name, value in given.items() if parameters.get(name, ...) in (None, ())}
         self.out = project_path(parameters["out"])
         self.shop = ModelStore(self.profile, project_path(parameters["work"]), parameters["cache"])
 
