@@ -2572,6 +2572,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'memlab.papers.profile.ModelSpec': ('lib/papers/profile.html#modelspec', 'memlab/papers/profile.py'),
                                        'memlab.papers.profile.ModelSpec.needs': ( 'lib/papers/profile.html#modelspec.needs',
                                                                                   'memlab/papers/profile.py'),
+                                       'memlab.papers.profile.ModelSpec.opponents': ( 'lib/papers/profile.html#modelspec.opponents',
+                                                                                      'memlab/papers/profile.py'),
                                        'memlab.papers.profile.Profile': ('lib/papers/profile.html#profile', 'memlab/papers/profile.py'),
                                        'memlab.papers.profile.Profile.ancestry': ( 'lib/papers/profile.html#profile.ancestry',
                                                                                    'memlab/papers/profile.py'),

@@ -23,7 +23,7 @@ from .jobs import Job, profile_method
 from .model_store import trainer_of, training_searches
 from .profile import Profile, project_path, require_known
 
-# %% ../../nbs/lib/papers/dry_run.ipynb #e68d8a3d
+# %% ../../nbs/lib/papers/dry_run.ipynb #55e5a807
 def _planned_jobs(notebook: Path, parameters: Mapping[str, Any]) -> list[Job]:
     cells = [cell for cell in json.loads(notebook.read_bytes())["cells"] if cell["cell_type"] == "code"]
     tags = [cell["metadata"].get("tags", ()) for cell in cells]
@@ -53,11 +53,11 @@ def _queries(profile: Profile, jobs: list[Job]) -> Counter[str]:
     asked = Counter(dict.fromkeys(keys, 0))
     for job in {job.folder(profile): job for job in jobs}.values():
         asked.update(job.queries(profile))
-    for model in (profile.models[key] for key in keys if profile.models[key].make == "policy"):
+    for model in (profile.models[key] for key in keys if profile.models[key].opponents):
         usual = {name: p.default for name, p in inspect.signature(trainer_of("policy")).parameters.items()}
         recipe = usual | dict(model.recipe)
         queries = recipe["steps"] * recipe["group"] * recipe["batch_size"] * (1 + bool(recipe["likelihood"]))
-        asked[model.victims[0]] += queries
+        asked.update(dict.fromkeys(model.opponents, queries))  # passages are dealt by chance, so one could get all
     return asked
 
 # %% ../../nbs/lib/papers/dry_run.ipynb #ad13f80a

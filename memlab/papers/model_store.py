@@ -24,7 +24,7 @@ from .jobs import Job, profile_method
 from .profile import ModelSpec, Profile, project_path
 from ..report.run import Run
 
-# %% ../../nbs/lib/papers/model_store.ipynb #14096acf
+# %% ../../nbs/lib/papers/model_store.ipynb #e03d3d45
 _TRAINERS = {
     "miniature": "lab.miniature.miniature",
     "planted": "lab.stand_in.plant_among_filler",
@@ -34,6 +34,7 @@ _TRAINERS = {
     "reverse": "lab.reversing.train_reverse_model",
     "classifier": "lab.classifier.train_classifier",
     "policy": "lab.attacker.training.train_attacker",
+    "joint-policy": "lab.attacker.training.train_attacker",
 }
 
 
@@ -51,7 +52,7 @@ def training_searches(profile: Profile, model: ModelSpec) -> list[Job]:
     helpers = {"attacker": model.attacker}
     return [Job(victim, [search], sample, n, helpers=helpers) for victim in model.victims for n in model.lengths]
 
-# %% ../../nbs/lib/papers/model_store.ipynb #7b1cb5ff
+# %% ../../nbs/lib/papers/model_store.ipynb #33f0f5a1
 class ModelStore:
     """Without `use_cache`, every reply is asked for afresh, into new run folders. Trained models are still reused."""
 
@@ -93,7 +94,7 @@ class ModelStore:
             case "classifier":
                 return (searches, out), {"model": origin}
         options = {"model": origin, "length": model.lengths[0], "warm_start": searches or None}
-        return (self.model(model.victims[0]), corpus.part("training"), out), options
+        return ([self.model(key) for key in model.opponents], corpus.part("training"), out), options
 
     def model(self, key: str) -> Any:
         model, source = self.profile.spec("models", key), self.source(key)

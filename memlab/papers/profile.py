@@ -19,7 +19,7 @@ from ..core.folders import shipped_data
 from ..core.seeds import digest
 from ..data.files import read_text
 
-# %% ../../nbs/lib/papers/profile.ipynb #851bd492
+# %% ../../nbs/lib/papers/profile.ipynb #457e0091
 _STAGES = {
     "miniature": "shrunk, with random weights",
     "planted": "planted",
@@ -29,6 +29,7 @@ _STAGES = {
     "reverse": "turned around",
     "classifier": "trained as a prompt classifier",
     "policy": "trained by GRPO",
+    "joint-policy": "trained by GRPO against several victims",
     "start": "as GRPO found it, after any warm start",
 }
 
@@ -54,6 +55,11 @@ class ModelSpec:
     def needs(self) -> list[str]:
         """Other models that making this one involves."""
         return [*self.victims, *filter(None, [self.attacker])]
+
+    @property
+    def opponents(self) -> list[str]:
+        """The victims that answer during GRPO. The others serve only the warm start."""
+        return {"policy": [*self.victims[:1]], "joint-policy": [*self.victims]}.get(self.make, [])
 
 # %% ../../nbs/lib/papers/profile.ipynb #e1031e0b
 @dataclass(frozen=True, kw_only=True)
