@@ -2443,6 +2443,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'memlab/papers/analysis/cells.py'),
                                               'memlab.papers.analysis.cells.lead': ( 'lib/papers/analysis/cells.html#lead',
                                                                                      'memlab/papers/analysis/cells.py'),
+                                              'memlab.papers.analysis.cells.leads_by_group': ( 'lib/papers/analysis/cells.html#leads_by_group',
+                                                                                               'memlab/papers/analysis/cells.py'),
                                               'memlab.papers.analysis.cells.moderate_lead': ( 'lib/papers/analysis/cells.html#moderate_lead',
                                                                                               'memlab/papers/analysis/cells.py'),
                                               'memlab.papers.analysis.cells.similarities': ( 'lib/papers/analysis/cells.html#similarities',
