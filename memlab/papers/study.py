@@ -8,7 +8,7 @@ __all__ = ['Study']
 # %% ../../nbs/lib/papers/study.ipynb #f0591114
 import ast
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +16,7 @@ import pandas as pd
 from IPython.display import Image, Markdown
 from matplotlib.figure import Figure
 
+from ..core.attempts import Json
 from .charts import add_caption
 from .claims import MEASUREMENTS, read_claims
 from .corpora import Sample
@@ -103,15 +104,28 @@ class Study:
     def run(self, job: Job) -> Run:
         return self.shop.run(job)
 
-    def outcome(self, job: Job) -> Outcome:
-        """The job's scores. Where the profile keeps them, a job that has ever finished is not run again."""
-        if not (self.profile.keep_scores and self.shop.use_cache and isinstance(job.data, Sample)):
-            return Outcome.of(self.run(job))
-        folder, name = RunFolder(self.out), f"scores/{job.folder(self.profile)}.json"
+    def _keeps(self, job: Job) -> bool:
+        return self.profile.keep_scores and self.shop.use_cache and isinstance(job.data, Sample)
+
+    def _kept(self, job: Job, ending: str, read: Callable[[Run], Json]) -> Json:
+        folder, name = RunFolder(self.out), f"scores/{job.folder(self.profile)}{ending}.json"
         if folder.read_json(name) is None:
             self.out.mkdir(parents=True, exist_ok=True)
-            folder.write(name, json.dumps(Outcome.of(self.run(job)).stored()) + "\n")
-        return Outcome.from_stored(folder.read_json(name))
+            folder.write(name, json.dumps(read(self.run(job))) + "\n")
+        return folder.read_json(name)
+
+    def outcome(self, job: Job) -> Outcome:
+        """The job's scores. Where the profile keeps them, a job that has ever finished is not run again."""
+        if not self._keeps(job):
+            return Outcome.of(self.run(job))
+        return Outcome.from_stored(self._kept(job, "", lambda run: Outcome.of(run).stored()))
+
+    def numbers(self, job: Job, name: str, read: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
+        """The numbers that `read` takes from the job's run. They are kept under `name`, beside its scores."""
+        if not self._keeps(job):
+            return read(self.run(job)).select_dtypes("number")
+        self.outcome(job)
+        return pd.DataFrame(self._kept(job, f"-{name}", lambda run: read(run).select_dtypes("number").to_dict("list")))
 
     def scores(self, jobs: Iterable[Job], paper_names: bool = True) -> pd.DataFrame:
         """Run the jobs, and gather their scored items, with `victim`, `length` and `data`."""
