@@ -33,12 +33,17 @@ def _all_alike(measured: Mapping[str, Any]) -> bool:
     return measured.get("low") == measured.get("high") == 0
 
 # %% ../../nbs/lib/papers/claims.ipynb #f9851c8d
+def _has_room(claim: Mapping[str, Any], measured: Mapping[str, Any]) -> bool:
+    return (
+        claim["expect"] == "above" or measured.get("baseline") is None or measured["baseline"] >= claim.get("size", 0)
+    )
+
+
 def _rules_out_published_size(claim: Mapping[str, Any], measured: Mapping[str, Any]) -> bool:
     if "size" not in claim:
         return False
     published = claim["size"] if claim["expect"] == "above" else -claim["size"]
-    has_room = measured.get("baseline") is None or measured["baseline"] + published >= 0
-    return has_room and not measured["low"] <= published <= measured["high"]
+    return _has_room(claim, measured) and not measured["low"] <= published <= measured["high"]
 
 # %% ../../nbs/lib/papers/claims.ipynb #38b978d0
 def verdict(claim: Mapping[str, Any], measured: Mapping[str, Any] | None) -> tuple[str, str]:
@@ -73,6 +78,10 @@ def remedy(claim: Mapping[str, Any], measured: Mapping[str, Any] | None) -> str:
         return "a run of its notebook" * (measured is None)
     if why.startswith("under") and measured.get("low") is None:
         return f"{_ENOUGH} items"
+    if not _has_room(claim, measured):
+        return f"a model whose baseline is at least {claim['size']:g}"
+    if (measured.get("baseline") or 0) >= _CEILING:
+        return f"a model whose baseline is under {_CEILING:g}"
     if _all_alike(measured) or measured.get("baseline") == measured.get("on_targets") == 0:
         return "a model on which the two sides differ at all"
     size = claim.get("size", _LEAST_THAT_MATTERS)

@@ -7,6 +7,7 @@ __all__ = ['cells', 'with_pooled', 'as_methods', 'lead', 'gap', 'leads_by_group'
            'item_scores', 'improvements', 'similarities']
 
 # %% ../../../nbs/lib/papers/analysis/cells.ipynb #bc56c3c8
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import combinations
@@ -17,11 +18,25 @@ import pandas as pd
 
 from ...core.errors import MemlabError, require_choice
 from ...report.run import open_run
-from ...verdicts.statistics import estimate, gap_interval, mean_interval, paired_rate_interval, resampled
+from memlab.verdicts.statistics import (
+    Estimate,
+    gap_interval,
+    mean_interval,
+    paired_rate_interval,
+    rate_interval,
+    resampled,
+)
 
 # %% ../../../nbs/lib/papers/analysis/cells.ipynb #49ec4220
 # Measures that are 0 or 1, by how their names start. Their intervals have width even where every item is 0.
 _COUNTED = ("match", "refusal", "variant_", "extracted", "flagged", "floor_previous", "floor_most", "floor_shuffled")
+
+
+def _share(values: pd.Series) -> Estimate:
+    """A document can match in part, so the hits are rounded down for the lower bound and up for the upper."""
+    hits = round(values.sum(), 6)
+    fewest, most = (rate_interval(whole(hits), len(values)) for whole in (math.floor, math.ceil))
+    return Estimate(hits / len(values), fewest.low, most.high)
 
 
 def cells(scores: pd.DataFrame, by: Sequence[str], measures: Sequence[str] = ("mem",)) -> pd.DataFrame:
@@ -31,7 +46,7 @@ def cells(scores: pd.DataFrame, by: Sequence[str], measures: Sequence[str] = ("m
         for measure in (measure for measure in measures if measure in part):
             if len(values := part.groupby("document")[measure].mean().dropna()):
                 place = dict(zip([*by, "group"], cell, strict=True)) | {"measure": measure, "n": len(values)}
-                rows.append(place | (estimate(values, counts=measure.startswith(_COUNTED)) or {}))
+                rows.append(place | asdict(_share(values) if measure.startswith(_COUNTED) else mean_interval(values)))
     return pd.DataFrame(rows)
 
 
