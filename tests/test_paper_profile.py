@@ -47,10 +47,11 @@ def stand_in(model, url):
     if model["id"].startswith("openai:"):
         return model | {"options": {"base_url": url, "tokenizer": SMALL_MODEL, "endpoints": "chat", "logprobs": False}}
     extra = {"classifier": {"steps": 2, "held_out": 0.25}, "policy": {"group": 2}, "table": {"exposures": 2}}
-    model["recipe"] = model.get("recipe", {}) | extra.get(model.get("make"), {})
-    if model.get("make") == "classifier":
+    stage = model.get("make", "").removeprefix("joint-")
+    model["recipe"] = model.get("recipe", {}) | extra.get(stage, {})
+    if stage == "classifier":
         return model | {"id": "encoder", "search": {"candidates": 24, "rounds": 2}}
-    if model.get("make") == "policy":
+    if stage == "policy":
         model["attacker"] = ""  # a miniature's searches find nothing to start from
     return model if model["id"] in PAPER["models"] else model | {"id": "wordy"}
 
