@@ -80,8 +80,8 @@ def projection_chart(points: pd.DataFrame) -> Figure:
         sns.scatterplot(own, x="first", y="second", hue="statement", style="statement", legend=first, ax=panel, **style)
         title = f"{literal(str(table))}, layer {own.layer.iloc[0]}, n={len(own):,}"
         panel.set(title=title, xlabel="first component", ylabel="second component", xticks=[], yticks=[])
-    sns.move_legend(panels[0], "upper center", ncols=2, title=None, frameon=False)
-    panels[0].margins(y=0.15)
+    panels[0].legend().remove()  # inside a panel, its markers would pass for statements
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 
