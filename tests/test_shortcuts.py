@@ -36,6 +36,18 @@ def test_no_draft_changes_a_reply(llama_tokenizer, family, temperature):
     assert decoded(plain) == decoded(flawed) == decoded([reply[4:] for reply in plain]) == plain
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_twin_with_no_room_for_a_copy_uses_onednn_on_the_shared_weights(llama_tokenizer):
+    network = tiny_network("llama", llama_tokenizer, hidden_size=128, intermediate_size=128)
+    fast = fast_twin(network, pack=False, forwards={"model.layers.0.mlp.up_proj": torch.zeros_like})
+    with torch.no_grad():
+        network.lm_head.weight.mul_(2)
+    inputs = torch.randn(3, 128)
+    assert fast.lm_head(inputs).grad_fn.name() == "_LinearBackward"
+    torch.testing.assert_close(fast.lm_head(inputs), network.lm_head(inputs), atol=1e-4, rtol=1e-4)
+    assert not fast.model.layers[0].mlp.up_proj(inputs).any()
+
+
 def test_mixed_precision_keeps_pythias_recall_of_the_licence():
     text = (ROOT / "LICENSE").read_text()
     passages = [text[text.index("   2. Grant of Copyright") :][:900]]

@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from .hardware import varying_shapes
-from .linear import onednn_layers, onednn_product, with_layers
+from .linear import onednn_layers, onednn_product, use_onednn, with_layers
 from .sampling import Drafter, Job, extend
 
 # %% ../../nbs/lib/backends/continuous_batching.ipynb #9aa1de88
@@ -53,6 +53,7 @@ def fast_twin(network: Any, pack: bool = True, forwards: Mapping[str, Any] = {})
     for layer in (layer for layer in onednn_layers(fast) if pack and "forward" not in vars(layer)):
         packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 128)
         layer.forward = partial(onednn_product, weight=packed, bias=layer.bias)  # type: ignore[method-assign]
+    use_onednn(fast)
     return fast
 
 # %% ../../nbs/lib/backends/continuous_batching.ipynb #2400545c

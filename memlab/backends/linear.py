@@ -51,9 +51,9 @@ def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
 
 
 def use_onednn(network: torch.nn.Module) -> None:
-    """Changes `network` in place, so give it only a copy of your own."""
+    """Changes `network` in place, so give it only a copy of your own. A layer with its own `forward` keeps it."""
     for layer in onednn_layers(network):
-        if min(layer.weight.shape) >= _NARROWEST:
+        if min(layer.weight.shape) >= _NARROWEST and "forward" not in vars(layer):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 # %% ../../nbs/lib/backends/linear.ipynb #f1f353fd
