@@ -146,8 +146,9 @@ class Profile:
         model = self.spec("models", key)
         source = self.models[model.id].id if model.make == "start" else model.id
         origin = self.label(source) if source in self.models else source + " (inferred id)" * model.inferred
-        style = model.recipe.get("chat_template")
-        return origin + (f", {_STAGES[model.make]}" if model.make else "") + (f" in {style} format" if style else "")
+        style, dtype = model.recipe.get("chat_template"), model.options.get("dtype")
+        made = (f", {_STAGES[model.make]}" if model.make else "") + (f" in {style} format" if style else "")
+        return origin + made + (f", in {dtype} precision" if dtype else "")
 
     def fingerprint(self, key: str) -> str:
         """Of all that decides a model's weights."""
