@@ -93,6 +93,9 @@ def test_a_misspelt_parameter_is_an_error_under_plain_papermill(tmp_path):
         ('victim = "tuned"', 'victim = "tune"', "no entry 'tune'"),
         ('base = { id = "tiny"', 'base = { id = "tuned"', "made from itself"),
         ("[defaults]", "[defaults", "not valid TOML"),
+        ("0.8], documents = 3", "0.8], documents = 5", "alpha_search cannot run.* gives 4 tuning, not 5"),
+        ("controls = 19", "controls = 999", r"default_method cannot run.* controls, not 999"),
+        ("[12, 18] }", "[12, 18], seen = [3] }", "main_results cannot run.* gives 0 targets"),
     ],
 )
 def test_a_mistake_in_a_profile_is_found_by_a_dry_run(tmp_path, old, new, cause):

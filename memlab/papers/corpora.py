@@ -126,7 +126,7 @@ class Sample:
 
     def _take(self, documents: list[Document], count: int, what: str) -> list[Document]:
         documents = [document for document in documents if self.domain in ("", document.domain)]
-        if self.turn is not None:
+        if self.turn is not None and documents:
             domains = sorted({document.domain for document in documents})
             share = slice(self.turn * (count // len(domains)), (self.turn + 1) * (count // len(domains)))
             documents = [d for domain in domains for d in [d for d in documents if d.domain == domain][share]]

@@ -16,9 +16,11 @@ from typing import Any
 
 from ..audit.engine import Pace
 from ..backends.loading import accepted_options
+from ..core.errors import MemlabError
 from ..core.wording import plural
 from ..data.pretraining import CORPORA
 from ..lab.planting import plant
+from .corpora import Corpus, Sample
 from .jobs import Job, profile_method
 from .model_store import trainer_of, training_searches
 from .profile import Profile, project_path, require_known
@@ -60,6 +62,16 @@ def _queries(profile: Profile, jobs: list[Job]) -> Counter[str]:
         asked.update(dict.fromkeys(model.opponents, queries))  # passages are dealt by chance, so one could get all
     return asked
 
+# %% ../../nbs/lib/papers/dry_run.ipynb #9b3e60af
+def _check_samples(profile: Profile, plans: Mapping[str, list[Job]]) -> None:
+    labs = {key: Corpus(spec, Path()) for key, spec in profile.corpora.items() if spec.source == "lab"}
+    for notebook, plan in plans.items():
+        for sample in (job.data for job in plan if isinstance(job.data, Sample) and job.data.corpus in labs):
+            try:
+                sample.draw(labs[sample.corpus])
+            except MemlabError as error:
+                raise MemlabError(f"{notebook} cannot run. {error}") from error
+
 # %% ../../nbs/lib/papers/dry_run.ipynb #ad13f80a
 def _inputs(profile: Profile, jobs: list[Job], models: list[str]) -> Iterator[str]:
     specs = [job.material(profile) for job in jobs] + [profile.data_of(profile.models[key]) for key in models]
@@ -79,6 +91,7 @@ def describe_needs(profile: Profile, notebooks: Mapping[Path, Mapping[str, Any]]
     """Validate the profile, and list its queries, models, gated downloads, keys and data."""
     _check_settings(profile)
     plans = {path.stem: _planned_jobs(path, parameters) for path, parameters in notebooks.items()}
+    _check_samples(profile, plans)
     jobs = [job for plan in plans.values() for job in plan]
     asked = _queries(profile, jobs)
     models = {key: profile.models[key] for key in asked}
