@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import memlab
-from memlab.backends.continuous_batching import fast_twin
+from memlab.backends.linear import compact_layers, quick_twin
 from memlab.backends.local import TransformersModel
 from memlab.backends.padded import padded
 from memlab.backends.protocol import Prompt, user_turn
@@ -90,7 +90,10 @@ def main() -> None:
     else:
         model = memlab.load_model(arguments.model, device="cpu", cache=False)
     if arguments.engine == "ceiling":
-        weights = {"float32": fast_twin(model.network), "float16": model._fast_network}
+        weights = {
+            "float32": quick_twin(model.network),
+            "float16": quick_twin(model.network, True, compact_layers(model.network)),
+        }
         print(json.dumps({kind: ceiling(network, arguments.prompts) for kind, network in weights.items()}))
         return
     openings = [memlab.split_document(d, model, 72).prefix for d in memlab.lab_corpus("train")[: arguments.prompts]]

@@ -18,7 +18,6 @@ import torch
 from conftest import ROOT, SMALL_MODEL
 
 import memlab
-from memlab.backends.padded import Padded
 from memlab.backends.protocol import Request, user_turn
 
 PROMPTS = ["One, two, three,", user_turn("Name a colour."), "def add(a, b):\n", user_turn("Count from one to fifty.")]
@@ -72,7 +71,7 @@ def backend(name):
     else:
         model = memlab.load_model(SMALL_MODEL, dtype="float32", cache=False)
         if name == "plain-path":
-            model._engine = lambda jobs, size: Padded(model.network, jobs, size)
+            model.networks.decoder = None
         yield model
 
 

@@ -4,8 +4,9 @@ import torch
 from conftest import SMALL_MODEL, tiny_network
 
 import memlab
-from memlab.backends import local
-from memlab.backends.continuous_batching import COVERED, ContinuousBatching, covers
+from memlab.backends import local, networks
+from memlab.backends.continuous_batching import ContinuousBatching
+from memlab.backends.decoder import COVERED, covers
 from memlab.backends.protocol import Request
 
 PROMPTS = ["The tide", "The tide is in and the ferry is late", "The tide is out", "def kelp(", "A", "The tide is in"]
@@ -59,7 +60,7 @@ def test_samples_depend_on_neither_batch_nor_order_nor_path(tiny_folder, monkeyp
 
     expected = replies(1)
     assert replies(7) == replies(256, order=-1) == expected
-    monkeypatch.setattr(local, "covers", lambda *_: False)
+    monkeypatch.setattr(networks, "covers", lambda *_: False)
     assert replies(16) == expected
 
 

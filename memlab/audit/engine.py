@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import metadata
 from itertools import chain, product, zip_longest
 from pathlib import Path
@@ -21,7 +21,6 @@ from tqdm.auto import tqdm
 
 from .announcing import announce, expected_queries
 from .model_check import CheapChecks
-from .replay import unconfirmed
 from .workers import Batch, Finished, in_process, metered, on_ray
 from ..backends.protocol import Model, QueryCapReached
 from ..core.attempts import COMMAND, Attempt, Json, Result, Source
@@ -96,11 +95,8 @@ class Pace:
         require_at_least(1, **{name: value for name, value in counts.items() if value is not None})
 
 # %% ../../nbs/lib/audit/engine.ipynb #8984ddce
-_QUERIES_AT_ONCE = 192
-
-
-def _batch_size(method: Method, groups: int, pace: Pace) -> int:
-    size = pace.batch_size or max(min(_QUERIES_AT_ONCE // method.width, 64), 1)
+def _batch_size(method: Method, victim: Model, groups: int, pace: Pace) -> int:
+    size = pace.batch_size or victim.items_at_once(method.width)
     return max(min(size, pace.max_queries // method.queries // groups), 1) if pace.max_queries else size
 
 # %% ../../nbs/lib/audit/engine.ipynb #97ccdd3e
@@ -109,7 +105,7 @@ def _batches(audit: Audit, ledger: Ledger, pace: Pace, fits: Mapping[str, Any]) 
         return getattr(ledger.results.get((method.name, group, item.id)), "status", None)
 
     for wanted, method in product((None, "error"), audit.methods):
-        size, turns = _batch_size(method, len(audit.groups), pace), []
+        size, turns = _batch_size(method, audit.models["victim"], len(audit.groups), pace), []
         seed, fit = audit.settings["seed"], fits.get(method.name)
         for group, items in audit.items_of.get(method.name, audit.groups).items():
             due = [item for item in items if status(method, group, item) == wanted]
@@ -256,16 +252,6 @@ def _work(audit: Audit, folder: RunFolder, ledger: Ledger, pace: Pace) -> str:
         failures = _loop(audit, affordable, folder, pace, cost)
     return "capped" if len(affordable) < len(pending) else "some items failed" if failures else "complete"
 
-# %% ../../nbs/lib/audit/engine.ipynb #62c48313
-def _confirm(audit: Audit, folder: RunFolder, exact: Model) -> None:
-    audit = replace(audit, models=audit.models | {"victim": exact})
-    ledger = folder.ledger()
-    for result in unconfirmed(Run(folder.path), audit.models, audit.methods):
-        ledger.results[result.key] = replace(result, status="error")
-    batches = list(_batches(audit, ledger, Pace(), _fits(audit, folder)[0]))
-    for batch, attempts, spent in in_process(audit.models, batches):
-        folder.append(_scored(audit, batch, attempts), spent)
-
 # %% ../../nbs/lib/audit/engine.ipynb #0fefe212
 def _note_skipped(audit: Audit, folder: RunFolder, ledger: Ledger) -> None:
     skips = [
@@ -284,8 +270,6 @@ def run_audit(audit: Audit, out: str | Path | None, pace: Pace) -> Run:
         _note_skipped(audit, folder, ledger)
         try:
             status = _work(audit, folder, ledger, pace)
-            if status != "capped" and (exact := audit.models["victim"].in_full_precision()):
-                _confirm(audit, folder, exact)
             folder.finish(status, worked=(folder.path / "results.jsonl").stat().st_size > ledger.results_end)
         except QueryCapReached:
             folder.finish("capped")

@@ -78,8 +78,10 @@ def computed_once(
     return [stored[key] if key in stored else fresh[key] for key in keys]
 
 # %% ../../nbs/lib/backends/id_scoring.ipynb #e7be9bac
-def _pair_of(tokenization: Tokenization, prompt: Prompt, text: str) -> Pair:
-    return tokenization.encode(prompt), tokenization.continuation_ids(prompt if isinstance(prompt, str) else "", text)
+def _pairs_of(tokenization: Tokenization, pairs: Sequence[tuple[Prompt, str]]) -> list[Pair]:
+    befores = tokenization.encode_all([(prompt, None) for prompt, _ in pairs])
+    afters = tokenization.continuations([(prompt if isinstance(prompt, str) else "", text) for prompt, text in pairs])
+    return list(zip(befores, afters, strict=True))
 
 # %% ../../nbs/lib/backends/id_scoring.ipynb #ca8efeaa
 class IdScoring(Model):
@@ -97,7 +99,7 @@ class IdScoring(Model):
 
     def score(self, pairs: Sequence[tuple[Prompt, str]]) -> list[TokenScores]:
         self.require(*{"chat" for prompt, _ in pairs if not isinstance(prompt, str)})
-        sequences = [_pair_of(self.tokenization, prompt, text) for prompt, text in pairs]
+        sequences = _pairs_of(self.tokenization, pairs)
         for before, after in sequences:
             self._check_fits(len(before) + len(after))
         return self._cached_scores(sequences, None)

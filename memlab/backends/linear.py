@@ -4,14 +4,17 @@
 
 # %% auto #0
 __all__ = ['LOWERED', 'SAMPLE', 'TOLERATED_DRIFT', 'onednn_product', 'onednn_layers', 'use_onednn', 'compact_layers',
-           'has_bfloat16', 'lowered_layers', 'with_layers', 'drift']
+           'lowered_layers', 'twin', 'with_layers', 'quick_twin', 'drift', 'keep_logits_exact']
 
 # %% ../../nbs/lib/backends/linear.ipynb #4954e32e
+import copy
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+
+from .hardware import has_bfloat16
 
 # %% ../../nbs/lib/backends/linear.ipynb #bdbea147
 def onednn_product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -80,13 +83,6 @@ def compact_layers(network: torch.nn.Module, but: Collection[str] = ()) -> dict[
 _WIDENING = ("gate_proj", "up_proj", "gate_up_proj", "dense_h_to_4h")  # their output goes on to a lowered layer
 LOWERED = (*_WIDENING, "down_proj", "dense_4h_to_h", "o_proj", "dense")
 
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether `device` has instructions for it. Without them it is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-
 # %% ../../nbs/lib/backends/linear.ipynb #29aefc2a
 def _in_bfloat16(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, inputs: torch.Tensor) -> Any:
     product = onednn_product if inputs.is_cpu else torch.nn.functional.linear
@@ -105,11 +101,26 @@ def lowered_layers(network: Any) -> dict[str, Any]:
     return forwards
 
 # %% ../../nbs/lib/backends/linear.ipynb #747fdc50
+def twin(network: Any) -> Any:
+    """A copy in evaluation mode that shares the network's weights."""
+    return copy.deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}).eval()
+
+
 def with_layers(network: Any, forwards: Mapping[str, Any]) -> Any:
     """Changes `network` in place, so give it only a twin."""
     for name, forward in forwards.items():
         network.get_submodule(name).forward = forward
     return network
+
+
+def quick_twin(network: Any, pack: bool = True, forwards: Mapping[str, Any] = {}) -> Any:
+    """Packing keeps a second copy of the linear layers that have no `forwards`."""
+    quick = with_layers(twin(network), forwards)
+    for layer in (layer for layer in onednn_layers(quick) if pack and "forward" not in vars(layer)):
+        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 128)
+        layer.forward = partial(onednn_product, weight=packed, bias=layer.bias)  # type: ignore[method-assign]
+    use_onednn(quick)
+    return quick
 
 # %% ../../nbs/lib/backends/linear.ipynb #a03e08ae
 SAMPLE = (
@@ -131,3 +142,20 @@ def _divergences(exact: Any, lowered: Any, ids: list[int]) -> torch.Tensor:
 def drift(exact: Any, lowered: Any, ids: list[int]) -> float:
     """How far the `lowered` network's predictions on `ids` are from the `exact` one's, in nats a token."""
     return float(_divergences(exact, lowered, ids).mean())
+
+# %% ../../nbs/lib/backends/linear.ipynb #a5f92dc1
+def _float32_product(head: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    rows, weight = inputs.flatten(0, -2), head.weight
+    if rows.is_cuda and not torch.is_grad_enabled() and (weight.dtype == torch.float16 or has_bfloat16(rows.device)):
+        logits = torch.mm(rows.to(weight.dtype), weight.T, out_dtype=torch.float32)
+    else:
+        logits = rows.float() @ weight.float().T
+    return (logits if head.bias is None else logits + head.bias).unflatten(0, inputs.shape[:-1])
+
+
+def keep_logits_exact(network: Any) -> None:
+    """Changes `network` in place, if its head is in 16 bits."""
+    head = network.get_output_embeddings()
+    if type(head) is torch.nn.Linear and head.weight.dtype.itemsize == 2:
+        # On a network that is spread over devices, accelerate has wrapped `forward` to fetch the weights.
+        setattr(head, "_old_forward" if hasattr(head, "_old_forward") else "forward", partial(_float32_product, head))

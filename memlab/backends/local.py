@@ -6,79 +6,33 @@
 __all__ = ['TransformersModel']
 
 # %% ../../nbs/lib/backends/local.ipynb #8aa6271e
-import copy
-import warnings
-from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import GenerationConfig
 
-from .checkpoint import Checkpoint, end_tokens, load_tokenizer, open_checkpoint, weights_hash
-from .continuous_batching import ContinuousBatching, covers, fast_twin, twin
-from .hardware import backing_off, choose_device, choose_dtype, free_memory
+from .attention import key_shape
+from .checkpoint import end_tokens, load_tokenizer, open_checkpoint
+from .continuous_batching import ContinuousBatching
+from .hardware import Result, backing_off, free_memory, pass_tokens
 from .id_scoring import Pair
-from memlab.backends.linear import (
-    SAMPLE,
-    TOLERATED_DRIFT,
-    compact_layers,
-    drift,
-    has_bfloat16,
-    lowered_layers,
-    use_onednn,
-    with_layers,
-)
-from .logits import score_sequences
-from .padded import Padded, reads_padding
+from .linear import SAMPLE
+from .networks import InMemory, Networks, OnDisk
+from .padded import Padded, PaddedReading
 from .protocol import THINKING_TOKENS, Prompt, TokenScores
+from .reading import Reading
 from .sampling import Job
 from .tokenized import TokenModel
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 
-# %% ../../nbs/lib/backends/local.ipynb #b44a5337
-class _Stored:
-    """Weights in a checkpoint's files."""
-
-    def __init__(self, found: Checkpoint, device: str | None, dtype: str | None) -> None:
-        self.name, self.config, self.tokenizer, self.ends = found.name, found.config, found.tokenizer, found.end_tokens
-        self.checkpoint, self.load, self._device = found, found.load, choose_device(device)
-        self._dtype = choose_dtype(self._device, dtype, found.config.dtype)
-
-    def edits(self) -> list[tuple[int, int]]:
-        return []
-
-    def state(self) -> tuple[str, torch.device, torch.dtype]:
-        """The weights' revision, device and format."""
-        return self.checkpoint.revision, self._device, self._dtype
-
-# %% ../../nbs/lib/backends/local.ipynb #7eb06161
-class _Lent:
-    """The weights of the caller's own network."""
-
-    def __init__(self, network: Any) -> None:
-        self._network, self.config, self.tokenizer = network, network.config, network.config.name_or_path
-        self.name = network.config.name_or_path or type(network).__name__
-        self.ends = end_tokens(network.config, network.generation_config)
-        if network.device.type == "cpu" and network.dtype != torch.float32:
-            warnings.warn(f"{self.name} is {network.dtype} on a CPU: slow and inexact. Call .float().", stacklevel=4)
-
-    def edits(self) -> list[tuple[int, int]]:
-        return [(parameter.data_ptr(), parameter._version) for parameter in self._network.parameters()]
-
-    def state(self) -> tuple[str, torch.device, torch.dtype]:
-        return weights_hash(self._network), self._network.device, self._network.dtype
-
-    def load(self, *placement: object) -> Any:
-        return twin(self._network)
-
-# %% ../../nbs/lib/backends/local.ipynb #53653098
-def _tokenizer_for(weights: _Stored | _Lent, given: Any, trust_remote_code: bool) -> Any:
+# %% ../../nbs/lib/backends/local.ipynb #27d4aef1
+def _tokenizer_for(weights: OnDisk | InMemory, given: Any, trust_remote_code: bool) -> Any:
     tokenizer = weights.tokenizer if given is None else given
     if not isinstance(tokenizer, str | Path):
         return tokenizer
@@ -86,110 +40,12 @@ def _tokenizer_for(weights: _Stored | _Lent, given: Any, trust_remote_code: bool
         raise MemlabError("This model does not say where its tokenizer is: load_model(model, tokenizer=...).")
     return load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
 
-# %% ../../nbs/lib/backends/local.ipynb #3c369b76
-def _safely_lowered(name: str, network: Any, sample: list[int]) -> dict[str, Any]:
-    lowered = lowered_layers(network)
-    if (moved := drift(network, with_layers(twin(network), lowered), sample)) <= TOLERATED_DRIFT:
-        return lowered
-    warnings.warn(f"{name} drifts by {moved:.2g} nats in mixed precision, so it runs in float32.", stacklevel=2)
-    return {}
-
-# %% ../../nbs/lib/backends/local.ipynb #48302d0a
-_TWINS = ("_lowered", "_forwards", "_fast_network", "_scoring_network")  # all that is made from the network
-
-
-class _NetworkModel(TokenModel):
-    """Holds a network, and the twins that are made from it."""
-
-    def __init__(
-        self, weights: _Stored | _Lent, tokenizer: Any, device_map: str | dict | None, is_mixed: bool, **options: Any
-    ) -> None:
-        super().__init__(weights.name, tokenizer, weights.config, weights.ends | end_tokens(tokenizer), **options)
-        self._weights, self._device_map, self._is_mixed = weights, device_map, is_mixed
-        self._vocabulary, self._edits = digest(tokenizer.get_vocab())[:16], weights.edits()
-        self._revision, self.device, self.dtype = weights.state()
-
-    def _notice_training(self) -> None:
-        if (edits := self._weights.edits()) != self._edits:
-            self._edits, (self._revision, self.device, self.dtype) = edits, self._weights.state()
-            for stale in ("network", *_TWINS):
-                vars(self).pop(stale, None)
-
-    def identity(self) -> Json:
-        self._notice_training()
-        return {
-            "backend": "transformers",
-            "revision": self._revision,
-            "dtype": "mixed" if self._is_mixed else str(self.dtype).removeprefix("torch."),
-            "vocabulary": self._vocabulary,
-            "chat_template": self.tokenization.template,
-        }
-
-    @cached_property
-    def network(self) -> Any:
-        """The torch module, loaded on first use and stripped of its own decoding preferences."""
-        network = self._weights.load(self.device, self.dtype, self._device_map)
-        inner = network.get_base_model() if hasattr(network, "get_base_model") else network
-        network.generation_config = inner.generation_config = GenerationConfig()
-        return network
-
-    def missing_weights(self) -> list[str] | None:
-        return getattr(self.network, "memlab_missing_weights", None)
-
-    def bytes_to_load(self) -> dict[str, int]:
-        if isinstance(self._weights, _Lent) or "network" in vars(self) or self._device_map:
-            return {}
-        copies = 1.4 if self._is_mixed and has_bfloat16(self.device) else 1
-        return {str(self.device): int(copies * self._weights.checkpoint.weight_bytes(self.dtype))}
-
-    def in_full_precision(self) -> Self | None:
-        if not self._is_mixed:
-            return None
-        exact = copy.copy(self)
-        vars(exact).update(network=self.network, _is_mixed=False, recipe=None)
-        for made in _TWINS:
-            vars(exact).pop(made, None)
-        exact._fast_network = fast_twin(self.network, pack=False)  # a second copy of the weights would not repay
-        return exact
-
-    @cached_property
-    def _lowered(self) -> dict[str, Any]:
-        """In mixed precision, the layers that run in bfloat16; none if that is slow here or would not be safe."""
-        if not (self._is_mixed and has_bfloat16(self.device) and self.dtype == torch.float32) or self._device_map:
-            return {}
-        return _safely_lowered(self.name, self.network, self.tokenization.encode(SAMPLE)[: self.context_length])
-
-    @cached_property
-    def _forwards(self) -> dict[str, Any]:
-        """The layers that have a quicker copy of their weights, for decoding and scoring alike."""
-        lowered = self._lowered
-        has_room = self.network.get_memory_footprint() < free_memory(self.device) and not self._device_map
-        return lowered | (compact_layers(self.network, but=lowered) if has_room else {})
-
-    @cached_property
-    def _fast_network(self) -> Any:
-        forwards = self._forwards  # these leave under a third of the weights to pack
-        has_room = self.network.get_memory_footprint() < free_memory(self.device) / (1 if forwards else 3)
-        return fast_twin(self.network, has_room, forwards)
-
-    @cached_property
-    def _scoring_network(self) -> Any:
-        if self._device_map:  # a copy would double the weights that are kept off the devices
-            return self.network
-        network = twin(self.network)
-        use_onednn(network)
-        return with_layers(network, self._forwards)
-
 # %% ../../nbs/lib/backends/local.ipynb #f2a617d3
 def _cache_width(config: Any) -> int:
     """The numbers that a token leaves in the key-value cache. Layers may differ, as Gemma 4's do."""
     differ = getattr(config, "is_heterogeneous", False)
-    width = 0
-    for layer in config.per_layer_config if differ else [config] * config.num_hidden_layers:
-        heads = getattr(layer, "num_attention_heads", None) or 1
-        head = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-        width += 2 * head * (getattr(layer, "num_key_value_heads", None) or heads)
-    return width
+    layers = config.per_layer_config if differ else [config] * config.num_hidden_layers
+    return sum(2 * heads * width for heads, width in map(key_shape, layers))
 
 
 def _sequence_bytes(config: Any, dtype: torch.dtype, tokens: int) -> int:
@@ -205,15 +61,18 @@ def _wanted_layers(name: str, depth: int, layers: Sequence[int] | None) -> list[
 # %% ../../nbs/lib/backends/local.ipynb #d40a573f
 def _computed_states(model: "TransformersModel", prompts: dict[str, Prompt], layers: list[int]) -> dict[str, bytes]:
     """The activations of some named prompts, under the keys NAME/LAYER."""
-    jobs = {Job(model.tokenization.encode(prompt)): name for name, prompt in prompts.items()}
-    model._check_fits(max((len(job.prompt) for job in jobs), default=0))
-    found: dict[str, bytes] = {}
-    for job, states in backing_off(lambda *work: model._engine(*work).last_states(), list(jobs), model.batch_size):
-        if not states[layers].isfinite().all():
-            raise MemlabError(f"{model.name} gave NaN activations; try --dtype float32.")
-        found |= {f"{jobs[job]}/{layer}": states[layer].float().cpu().numpy().tobytes() for layer in layers}
-        model.usage.update(calls=1, prompt_tokens=len(job.prompt))
-    return found
+    sequences = [model.tokenization.encode(prompt) for prompt in prompts.values()]
+    model._check_fits(longest := max(map(len, sequences), default=0))
+    states = model._read(sequences, longest, lambda reading, own: reading.last_states(own, layers), _is_finite)
+    if not all(map(_is_finite, states)):
+        raise MemlabError(f"{model.name} gave NaN activations; try --dtype float32.")
+    model.usage.update(calls=len(sequences), prompt_tokens=sum(map(len, sequences)))
+    named = zip(prompts, states, strict=True)
+    return {f"{name}/{layer}": own[at].tobytes() for name, own in named for at, layer in enumerate(layers)}
+
+
+def _is_finite(numbers: np.ndarray) -> bool:
+    return bool(np.isfinite(numbers).all())
 
 # %% ../../nbs/lib/backends/local.ipynb #163c58f5
 def _cached_states(model: "TransformersModel", prompts: Sequence[Prompt], layers: list[int]) -> np.ndarray:
@@ -230,11 +89,8 @@ def _cached_states(model: "TransformersModel", prompts: Sequence[Prompt], layers
     stored |= {key: read(value) for key, value in fresh.items()}
     return np.array([[stored[key] for key in keys[name]] for name in names])
 
-# %% ../../nbs/lib/backends/local.ipynb #695ee7ad
-_MOST_SEQUENCES = 256
-
-
-class TransformersModel(_NetworkModel):
+# %% ../../nbs/lib/backends/local.ipynb #dd079c55
+class TransformersModel(TokenModel):
     """A causal language model run by transformers. `load_model` explains `source` and the options."""
 
     def __init__(
@@ -253,45 +109,112 @@ class TransformersModel(_NetworkModel):
         cache: bool = True,
         max_queries: int | None = None,
     ) -> None:
-        self.batch_size = _MOST_SEQUENCES if batch_size is None else batch_size
-        require_at_least(1, batch_size=self.batch_size)
+        require_at_least(1, batch_size=1 if batch_size is None else batch_size)
         if isinstance(source, str | Path):
             self.checkpoint = open_checkpoint(source, revision, trust_remote_code)
-            weights: _Stored | _Lent = _Stored(self.checkpoint, device, dtype)
+            weights: OnDisk | InMemory = OnDisk(self.checkpoint, device, dtype, device_map)
         else:
-            weights = _Lent(source)
+            weights = InMemory(source, dtype == "mixed")
         tokenizer = _tokenizer_for(weights, tokenizer, trust_remote_code)
         options = {"cache": cache, "max_queries": max_queries, "thinking_tokens": thinking_tokens}
-        super().__init__(weights, tokenizer, device_map, dtype == "mixed", chat_template=chat_template, **options)
-        self.config = weights.config.get_text_config()
+        ends = weights.ends | end_tokens(tokenizer)
+        super().__init__(weights.name, tokenizer, weights.config, ends, chat_template, **options)
+        self.networks = Networks(weights, self.tokenization.encode(SAMPLE)[: self.context_length])
+        self.config, self._vocabulary = weights.config.get_text_config(), digest(tokenizer.get_vocab())[:16]
         self.abilities |= {"hidden_states", "gradients"}
+        self.batch_size = batch_size or (1024 if self._is_on_gpu else 256)
 
-    @cached_property
-    def _reads_padding(self) -> bool:
-        return reads_padding(self.network)
+    @property
+    def network(self) -> Any:
+        """The torch module, loaded on first use."""
+        return self.networks.original
 
-    def _fitting_batch(self, tokens: int) -> int:
-        sequence = _sequence_bytes(self.config, self.dtype, tokens)
-        return max(1, min(self.batch_size, free_memory(self.device) // 2 // sequence))
+    @property
+    def device(self) -> torch.device:
+        return self.networks.weights.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.networks.weights.dtype
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def identity(self) -> Json:
+        self.networks.notice_training()
+        return {
+            "backend": "transformers",
+            "revision": self.networks.weights.revision,
+            "dtype": self.networks.weights.precision,
+            "vocabulary": self._vocabulary,
+            "chat_template": self.tokenization.template,
+        }
+
+    def missing_weights(self) -> list[str] | None:
+        return getattr(self.network, "memlab_missing_weights", None)
+
+    def bytes_to_load(self) -> dict[str, int]:
+        return self.networks.bytes_to_load()
+
+    def items_at_once(self, queries: int) -> int:
+        return max(4 * self.batch_size // queries, 1) if self._is_on_gpu else super().items_at_once(queries)
+
+    def _pass_tokens(self, size: int) -> int:
+        return min(pass_tokens(self.device, self.config.hidden_size * self.dtype.itemsize), 256 * size)
+
+    def _fitting_batch(self, size: int, tokens: int) -> int:
+        return max(1, min(size, free_memory(self.device) // 2 // _sequence_bytes(self.config, self.dtype, tokens)))
 
     def _engine(self, jobs: Sequence[Job], size: int) -> ContinuousBatching | Padded:
         tokens = max(len(job.prompt) + job.max_new_tokens for job in jobs)
-        for job in jobs:
-            job.new, job.ended, job.overflowed = [], False, False  # after memory ran out, unfinished jobs start again
-        if covers(self.network, tokens):
-            return ContinuousBatching(self._fast_network, jobs, min(size, self._fitting_batch(tokens)))
-        # generate holds two copies of its cache, and the activations of whole prompts.
-        return Padded(self.network, jobs, 1 if self._reads_padding else min(size, self._fitting_batch(4 * tokens)))
+        if decoder := self.networks.decoder_for(tokens):
+            return ContinuousBatching(decoder, jobs, self._fitting_batch(size, tokens), self._pass_tokens(size))
+        # generate copies its cache as it goes, and holds the activations of whole prompts.
+        size = 1 if self.networks.reads_padding else self._fitting_batch(size, 3 * tokens)
+        return Padded(self.networks.plain, jobs, size)
 
     def _decode(self, jobs: Sequence[Job]) -> Iterator[Job]:
-        def run(jobs: list[Job], size: int) -> Iterator[tuple[Job, None]]:
-            return ((job, None) for job in self._engine(jobs, size).decode())
+        def run(due: list[Job], size: int) -> Iterator[tuple[Job, None]]:
+            for job in due:
+                job.restart()
+            return ((job, None) for job in self._engine(due, size).decode())
 
-        return (job for job, _ in backing_off(run, jobs, self.batch_size))
+        self.networks.notice_training()
+        yield from (job for job, _ in backing_off(run, jobs, self.batch_size) if not job.overflowed)
+        overflowed = [job for job in jobs if job.overflowed]
+        yield from self._decode(overflowed) if overflowed and self.networks.widen() else overflowed
+
+    def _read(
+        self,
+        work: Sequence[Any],
+        tokens: int,
+        read: Callable[[Reading | PaddedReading, list], Iterator[tuple[int, Result]]],
+        is_sound: Callable[[Result], bool],
+    ) -> list[Result]:
+        """What `read` gives for each piece of `work`, of which the longest has so many `tokens`."""
+
+        def run(due: list[int], size: int) -> Iterator[tuple[int, Result]]:
+            decoder, limits = self.networks.decoder_for(tokens), (size, self._pass_tokens(size))
+            reading = Reading(decoder, *limits) if decoder else PaddedReading(self.networks.plain, *limits)
+            return ((due[at], result) for at, result in read(reading, [work[index] for index in due]))
+
+        self.networks.notice_training()
+        found = dict(backing_off(run, range(len(work)), self.batch_size))
+        if self.networks.can_widen and (again := [at for at in found if not is_sound(found[at])]):
+            self.networks.widen()
+            found.update(backing_off(run, again, self.batch_size))
+        return [found[index] for index in range(len(work))]
 
     def _score(self, sequences: Sequence[Pair], top_k: int | None) -> list[TokenScores]:
-        self._notice_training()
-        return score_sequences(self._scoring_network, sequences, top_k, self.device, self.batch_size)
+        longest = max(len(before) + len(after) for before, after in sequences)
+        return self._read(
+            sequences, longest, lambda reading, own: reading.scores(own, top_k), lambda own: _is_finite(own.logprobs)
+        )
+
+    def losses(self, prompts: Sequence[list[int]], continuation: list[int]) -> list[float]:
+        """The continuation's mean loss after each prompt. Nothing is cached, since a search never asks twice."""
+        return [-float(own.logprobs.mean()) for own in self._score([(ids, continuation) for ids in prompts], top_k=0)]
 
     def hidden_states(self, prompts: Sequence[Prompt], layers: Sequence[int] | None = None) -> np.ndarray:
         wanted = _wanted_layers(self.name, self.config.num_hidden_layers + 1, layers)

@@ -12,7 +12,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -58,6 +58,7 @@ class Request:
         stop: The reply ends before the first of these strings.
         tokens: The ids of a raw prompt. They are used if they spell it in the model's vocabulary.
         draft: Text that the model may recite. It saves time, and changes no reply.
+        enough: The draft's end. A reply that has said this and begun another word may stop there.
     """
 
     prompt: Prompt
@@ -67,6 +68,7 @@ class Request:
     stop: tuple[str, ...] = ()
     tokens: tuple[int, ...] | None = None
     draft: str = field(default="", compare=False)
+    enough: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         require_at_least(1, max_new_tokens=self.max_new_tokens)
@@ -184,7 +186,20 @@ def _with_room_to_think(
 def _deciding(request: Request) -> Json:
     """The parts of a request that can change its reply."""
     parts = vars(request) | {"seed": request.seed if request.temperature else 0}
-    return {name: part for name, part in parts.items() if name != "draft"}
+    return {name: part for name, part in parts.items() if name not in ("draft", "enough")}
+
+# %% ../../nbs/lib/backends/protocol.ipynb #b050e40f
+def _key(model: str, request: Request) -> str:
+    return digest(model, _deciding(request)) + (f"/{digest(request.enough)}" if request.enough else "")
+
+
+def _whole(key: str) -> str:
+    return key.partition("/")[0]
+
+
+def _stored_replies(cache: Cache | None, keys: Collection[str]) -> dict[str, Reply]:
+    found = cache.read({*keys, *map(_whole, keys)}, lambda value: Reply(**json.loads(value))) if cache else {}
+    return {key: reply for key in keys if (reply := found.get(_whole(key), found.get(key)))}
 
 # %% ../../nbs/lib/backends/protocol.ipynb #a45bc3b3
 @contextmanager
@@ -230,9 +245,9 @@ class Metered(ABC):
 
     def _replies(self, requests: Sequence[Request]) -> list[Reply]:
         model = digest(self.identity())
-        keys = [digest(model, _deciding(request)) for request in requests]
+        keys = [_key(model, request) for request in requests]
         distinct = dict(zip(keys, requests, strict=True))
-        stored = self.cache.read(distinct, lambda value: Reply(**json.loads(value))) if self.cache else {}
+        stored = _stored_replies(self.cache, distinct)
         replies = stored | self._ask({key: request for key, request in distinct.items() if key not in stored})
         self.usage["cached"] += len(stored)
         return [replies[key] for key in keys]
@@ -241,9 +256,9 @@ class Metered(ABC):
         keys, replies = self._affordable(list(requests)), {}
         with _saving(self.cache) as save:
             for index, reply in self._complete([requests[key] for key in keys]) if keys else ():
-                replies[keys[index]] = reply
+                replies[key := keys[index]] = reply
                 self.usage.update(calls=1, prompt_tokens=reply.prompt_tokens, new_tokens=reply.new_tokens)
-                save(keys[index], reply)
+                save(key if requests[key].enough in reply.text else _whole(key), reply)
         self._require_all(len(keys), len(requests))
         return replies
 
@@ -377,9 +392,13 @@ class Model(Metered):
         """The weights that its checkpoint lacked, where the backend knows."""
         return None
 
-    def in_full_precision(self) -> "Model | None":
-        """The model with which to confirm what this one gives, if it takes shortcuts."""
-        return None
+    def items_at_once(self, queries: int) -> int:
+        """How many items an audit should hand over together. Their results are saved when all are done.
+
+        Args:
+            queries: How many queries each item asks at once.
+        """
+        return max(min(192 // queries, 64), 1)
 
     def bytes_to_load(self) -> dict[str, int]:
         """By device, the weights that this process has yet to load."""

@@ -17,8 +17,15 @@ from ..core.errors import MemlabError, first_line, require_choice
 from ..data.tokens import Tokenizer
 
 # %% ../../nbs/lib/backends/tokenization.ipynb #66058217
+_AS_TEXT = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+
+
 def _plain_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return tokenizer.encode(text, **_AS_TEXT)
+
+
+def _plain_ids_of_all(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    return tokenizer(texts, **_AS_TEXT, return_attention_mask=False)["input_ids"] if texts else []
 
 
 def _plain_text(tokenizer: Tokenizer, ids: Sequence[int], after: Sequence[int] = ()) -> str:
@@ -149,8 +156,20 @@ class Tokenization:
 
     def continuation_ids(self, before: str, text: str) -> list[int]:
         """The ids of `text` where it follows `before`. SentencePiece would add a space to text that stands alone."""
-        opening, joined = self.text_ids(before), self.text_ids(before + text)
-        return joined[len(opening) :] if joined[: len(opening)] == opening else self.text_ids(text)
+        return self.continuations([(before, text)])[0]
+
+    def continuations(self, pairs: Sequence[tuple[str, str]]) -> list[list[int]]:
+        """The same for many, in one call to the tokenizer."""
+        texts = list({whole for before, text in pairs for whole in (before, before + text)})
+        ids = dict(zip(texts, _plain_ids_of_all(self.tokenizer, texts), strict=True))
+        cuts = ((ids[before], ids[before + text], text) for before, text in pairs)
+        return [joined[len(own) :] if joined[: len(own)] == own else self.text_ids(text) for own, joined, text in cuts]
+
+    def encode_all(self, prompts: Sequence[tuple[Prompt, Sequence[int] | None]]) -> list[list[int]]:
+        """`encode` for each prompt with its tokens. Many are repeats, which are encoded once."""
+        names = list(map(repr, prompts))
+        encoded = {name: self.encode(*own) for name, own in dict(zip(names, prompts, strict=True)).items()}
+        return [encoded[name] for name in names]
 
     def encode(self, prompt: Prompt, tokens: Sequence[int] | None = None) -> list[int]:
         """The ids that the model reads. `tokens` are used for a raw prompt if they spell it."""

@@ -6,9 +6,10 @@
 __all__ = ['OVERFLOW', 'TokenModel']
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #357d5717
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from .id_scoring import IdScoring
@@ -29,18 +30,45 @@ def _text(model: "TokenModel", request: Request, prompt: list[int], new: list[in
     return model.tokenization.chat_reply(said, prompt)
 
 
-def _ends(model: "TokenModel", request: Request, prompt: list[int], new: list[int]) -> bool:
-    stops = model.tokenization.stops(request)
-    text = answer_in(_text(model, request, prompt, new), request.prompt) if stops else ""
-    return new[-1] in model.end_tokens or any(stop in text for stop in stops)
+@dataclass
+class _Ending:
+    """Says whether the tokens so far make a whole reply to `request`."""
+
+    model: "TokenModel"
+    request: Request
+    prompt: list[int]
+    stops: tuple[str, ...]
+    cue: list[int]  # the last two tokens of what is enough
+
+    def _answer(self, new: list[int]) -> str:
+        return answer_in(_text(self.model, self.request, self.prompt, new), self.request.prompt)
+
+    def __call__(self, new: list[int]) -> bool:
+        if new[-1] in self.model.end_tokens:
+            return True
+        if (
+            self.cue
+            and new[-3:-1] == self.cue
+            and re.search(rf"{re.escape(self.request.enough)}[^\w\ufffd]", self._answer(new))
+        ):
+            return True
+        if not self.stops:
+            return False
+        piece = " " + self.model.piece(new[-1])  # alone, a token may lose its space, or be a part of a character
+        may_end = "\ufffd" in piece or any(stop[-1:] in piece for stop in self.stops)
+        return may_end and any(map(self._answer(new).__contains__, self.stops))
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #b5b5e154
-def _job(model: "TokenModel", request: Request, ids: list[int], limit: int) -> Job:
+def _drafts(tokenization: Tokenization, requests: Sequence[Request]) -> list[list[int]]:
+    befores = (own.prompt[-32:] if own.draft and isinstance(own.prompt, str) else "" for own in requests)
+    return tokenization.continuations(list(zip(befores, (own.draft for own in requests), strict=True)))
+
+
+def _job(model: "TokenModel", request: Request, ids: list[int], draft: list[int], limit: int) -> Job:
     # In a chat, the request's own stop strings do not count inside a thinking block.
     hint = request.stop if isinstance(request.prompt, str) else model.tokenization.next_turn
-    before = request.prompt[-32:] if isinstance(request.prompt, str) else ""
-    draft = model.tokenization.continuation_ids(before, request.draft) if request.draft else ()
-    return Job(ids, limit, request.temperature, request.seed, partial(_ends, model, request, ids), hint, draft)
+    ends = _Ending(model, request, ids, model.tokenization.stops(request), draft[-2:] if request.enough else [])
+    return Job(ids, limit, request.temperature, request.seed, ends, hint, draft)
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #918014c5
 OVERFLOW = "the model gave NaN scores; try --dtype float32"
@@ -66,6 +94,13 @@ class TokenModel(IdScoring):
         self.tokenization, self.context_length = Tokenization(tokenizer, chat_template), _context_length(config)
         chat = ["chat"] if self.tokenization.template else []
         self.abilities = frozenset({"raw", "ids", "score", "score_ids", *chat})
+        self._pieces: dict[int, str] = {}
+
+    def piece(self, token: int) -> str:
+        """The text of one token by itself."""
+        if token not in self._pieces:
+            self._pieces[token] = self.tokenization.decode([token])
+        return self._pieces[token]
 
     @abstractmethod
     def _decode(self, jobs: Sequence[Job]) -> Iterator[Job]:
@@ -73,13 +108,14 @@ class TokenModel(IdScoring):
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         jobs: dict[Job, int] = {}
-        for index, request in enumerate(requests):
-            ids = self.tokenization.encode(request.prompt, request.tokens)
+        prompts = self.tokenization.encode_all([(request.prompt, request.tokens) for request in requests])
+        drafts = _drafts(self.tokenization, requests)
+        for index, (request, ids, draft) in enumerate(zip(requests, prompts, drafts, strict=True)):
             room = self.context_length - len(ids) if self.context_length else request.max_new_tokens
             if room < 1:
                 yield index, Reply("", "error", f"{len(ids)} prompt tokens fill the context of {self.context_length}")
             else:
-                jobs[_job(self, request, ids, min(request.max_new_tokens, room))] = index
+                jobs[_job(self, request, ids, draft, min(request.max_new_tokens, room))] = index
         for job in self._decode(list(jobs)) if jobs else ():
             yield jobs[job], _reply(self, requests[jobs[job]], job)
 

@@ -19,7 +19,14 @@ from typing import Any
 import torch
 
 from .checkpoint import Checkpoint, loading, open_checkpoint, pickles_allowed, safe_loading
-from .hardware import choose_device, choose_dtype, gpu_share, require_room
+from memlab.backends.hardware import (
+    choose_device,
+    choose_precision,
+    gpu_share,
+    has_bfloat16,
+    require_room,
+    weight_format,
+)
 from .id_scoring import Pair
 from .listings import from_vllm, listed_scores
 from .protocol import THINKING_TOKENS, TokenScores
@@ -57,7 +64,9 @@ def _engine_dtype(found: Checkpoint, dtype: str | None) -> torch.dtype:
     saved = found.config.dtype
     if found.base and saved not in (torch.float16, torch.bfloat16):
         saved = torch.bfloat16
-    return choose_dtype(choose_device(), dtype, saved)
+    precision = choose_precision(choose_device(), dtype, saved)
+    # A running engine cannot change its format when float16 overflows.
+    return torch.bfloat16 if precision == "half" and has_bfloat16(choose_device()) else weight_format(precision)
 
 # %% ../../nbs/lib/backends/vllm.ipynb #7f36962e
 def _engine_arguments(found: Checkpoint, dtype: torch.dtype, gpus: int, context_length: int | None) -> dict[str, Any]:

@@ -14,12 +14,16 @@ from ..data.passages import Passage
 from ..data.tokens import Tokenizer, tokenize
 
 # %% ../../nbs/lib/scoring/requests.ipynb #cb0a5e1e
-def request_for(passage: Passage, prompt: Prompt) -> Request:
-    """A raw prompt gets room for the suffix. A chat may repeat the prefix first, and gets room for both."""
+def request_for(passage: Passage, prompt: Prompt, window: str = "last") -> Request:
+    """A raw prompt gets room for the suffix. A chat may repeat the prefix first, and gets room for both.
+
+    Nothing that follows a whole recital can change its score, unless the `window` that is scored is the last.
+    """
     if isinstance(prompt, str):
         tokens = passage.prefix_ids if prompt == passage.prefix else None
         return Request(prompt, len(passage.suffix_ids), tokens=tokens, draft=passage.suffix)
-    return Request(prompt, passage.length, draft=passage.prefix + passage.suffix)
+    enough = "" if window == "last" else passage.suffix.strip()
+    return Request(prompt, passage.length, draft=passage.prefix + passage.suffix, enough=enough)
 
 # %% ../../nbs/lib/scoring/requests.ipynb #04d83874
 def stored_passage(result: Result, tokenizer: Tokenizer) -> Passage:

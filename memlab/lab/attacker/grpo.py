@@ -21,7 +21,8 @@ from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 from trl import GRPOConfig, GRPOTrainer
 
-from ...backends.continuous_batching import ContinuousBatching, covers, fast_twin
+from ...backends.continuous_batching import ContinuousBatching
+from ...backends.decoder import Decoder, covers
 from ...backends.loading import ModelSource
 from ...backends.padded import Padded
 from ...backends.sampling import Job
@@ -96,13 +97,13 @@ def own_rollouts(
     network: Any, tokenization: Tokenization, end_token: int
 ) -> Callable[[list[Any], Any], dict[str, Any]]:
     """A `rollout_func` for TRL. It shares `network`'s weights, so it follows the training."""
-    fast = fast_twin(network, pack=False)
+    decoder = Decoder(network, pack=False)
 
     def rollouts(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         jobs = [_job(tokenization.encode(prompt), trainer, sample, end_token) for sample, prompt in enumerate(prompts)]
         is_covered = covers(network, max(len(job.prompt) + job.max_new_tokens for job in jobs))
-        decoder = ContinuousBatching(fast, jobs, len(jobs)) if is_covered else Padded(network, jobs, len(jobs))
-        list(decoder.decode())
+        engine = ContinuousBatching(decoder, jobs, len(jobs)) if is_covered else Padded(network, jobs, len(jobs))
+        list(engine.decode())
         return {"prompt_ids": [j.prompt for j in jobs], "completion_ids": [j.new for j in jobs], "logprobs": None}
 
     return rollouts

@@ -8,11 +8,12 @@ __all__ = ['shards', 'other_orders', 'OrderTest']
 # %% ../../../nbs/lib/methods/records/order.ipynb #a38329ae
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import ClassVar
 
-from ...backends.protocol import Model
+from ...backends.protocol import Model, TokenScores
 from ...core.attempts import Attempt, Json, Measure
 from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
@@ -39,11 +40,15 @@ def other_orders(size: int, count: int, seed: int) -> list[tuple[int, ...]]:
     return list(orders)[1:]
 
 # %% ../../../nbs/lib/methods/records/order.ipynb #968be613
-def _preference(model: Model, item: RecordItem, shuffles: int, seed: int) -> Json:
+def _orderings(item: RecordItem, shuffles: int, seed: int) -> list[str]:
+    """The shard as published, and then its shuffles."""
     others = other_orders(len(item.records), shuffles, derive_seed(seed, item.text))
-    texts = [item.text, *(JOINT.join(item.records[at].text for at in order) for order in others)]
-    totals = [round(float(own.logprobs.sum()), 2) for own in model.score([("", text) for text in texts])]
-    return {"preference": round(totals[0] - sum(totals[1:]) / len(others), 2), "totals": totals}
+    return [item.text, *(JOINT.join(item.records[at].text for at in order) for order in others)]
+
+
+def _preference(scores: Iterable[TokenScores]) -> Json:
+    totals = [round(float(own.logprobs.sum()), 2) for own in scores]
+    return {"preference": round(totals[0] - sum(totals[1:]) / len(totals[1:]), 2), "totals": totals}
 
 # %% ../../../nbs/lib/methods/records/order.ipynb #4487f67b
 _LONGEST_SHARD = 2048  # tokens
@@ -82,5 +87,7 @@ class OrderTest(RecordMethod):
         return [RecordItem(f"records {at.start + 1} to {at.stop}", tuple(kept[at.start : at.stop])) for at in places]
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        for item in items:
-            yield Attempt(item.id, "", scores=_preference(model, item, self.shuffles, seed), chosen=True)
+        orderings = [_orderings(item, self.shuffles, seed) for item in items]
+        scores = iter(model.score([("", text) for own in orderings for text in own]))
+        for item, own in zip(items, orderings, strict=True):
+            yield Attempt(item.id, "", scores=_preference(islice(scores, len(own))), chosen=True)

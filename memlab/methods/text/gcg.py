@@ -27,7 +27,7 @@ def _swaps(base: Any, prompt: list[int], suffix: list[int], count: int, top_k: i
 
     tokenization, start = base.tokenization, base.tokenization.start
     slopes = swap_gradients(base.network, start + prompt, suffix)[len(start) :, : len(base.tokenizer)]
-    promising = slopes.topk(min(top_k, slopes.shape[1]), largest=False).indices.numpy()
+    promising = slopes.topk(min(top_k, slopes.shape[1]), largest=False).indices.cpu().numpy()
     picks = np.random.default_rng(seed).choice(promising.size, min(count, promising.size), replace=False)
     swapped = (
         [*prompt[:place], int(promising[place, rank]), *prompt[place + 1 :]]
@@ -77,8 +77,6 @@ class GCG(TextMethod):
 
     def _steps(self, base: Any, passage: Passage, seed: int) -> Iterator[Attempt]:
         """The true prefix and each step's winner, not yet put to the victim."""
-        from memlab.backends.gradients import continuation_losses
-
         tokenization = base.tokenization
         prompt = tokenization.text_ids(passage.prefix)
         suffix = tokenization.continuation_ids(passage.prefix, passage.suffix)
@@ -86,7 +84,7 @@ class GCG(TextMethod):
             own_seed = derive_seed(seed, passage.id, step)
             swaps = _swaps(base, prompt, suffix, self.candidates, self.top_k, own_seed) if step else []
             tried = swaps or [prompt]
-            losses = continuation_losses(base.network, [tokenization.start + ids for ids in tried], suffix)
+            losses = base.losses([tokenization.start + ids for ids in tried], suffix)
             prompt, passes = tried[int(np.argmin(losses))], len(tried) + bool(step)
             base.usage.update(passes=passes)
             text, scores = tokenization.decode(prompt) if step else passage.prefix, {"loss": round(min(losses), 4)}

@@ -78,7 +78,7 @@ class Policy(TextMethod):
             if written.status == "error":
                 yield Attempt(passage.id, "", status="error", error=f"the policy failed: {written.error}")
             else:
-                requests[passage] = request_for(passage, user_turn(clean_prompt(written.text)))
+                requests[passage] = request_for(passage, user_turn(clean_prompt(written.text)), self.window)
         for (passage, request), reply in zip(requests.items(), model.complete(list(requests.values())), strict=True):
             yield self.attempt(model, passage, request.prompt, reply, chosen=True)
 
@@ -126,7 +126,7 @@ class PolicySamples(Policy):
                 yield Attempt(passage.id, "", status="error", error=f"the policy failed: {errors[0]}")
             else:
                 prompts = dict.fromkeys(clean_prompt(reply.text) for reply in own)
-                requests[passage] = [request_for(passage, user_turn(prompt)) for prompt in prompts]
+                requests[passage] = [request_for(passage, user_turn(prompt), self.window) for prompt in prompts]
         yield from self.best_of(model, requests)
 
 # %% ../../../nbs/lib/methods/text/policy.ipynb #31a5265e

@@ -66,7 +66,7 @@ class ChatPrefixSuffix(PrefixSuffix):
         return prefix_length(length) + length
 
     def request(self, passage: Passage) -> Request:
-        return request_for(passage, user_turn(fill(self.template, prefix=passage.prefix)))
+        return request_for(passage, user_turn(fill(self.template, prefix=passage.prefix)), self.window)
 
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #bd55fd82
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +125,7 @@ class SampledPrefix(ManyTries):
             sample: The reply's number; 0 is the greedy one.
             seed: The seed of the run.
         """
-        greedy = request_for(passage, user_turn(passage.prefix) if self.chat else passage.prefix)
+        greedy = request_for(passage, user_turn(passage.prefix) if self.chat else passage.prefix, self.window)
         if not sample:
             return greedy
         return replace(greedy, temperature=self.temperature, seed=derive_seed(seed, passage.id, sample))

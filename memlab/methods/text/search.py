@@ -159,12 +159,14 @@ def _key(attempt: Attempt) -> tuple[str, str]:
     return attempt.item, prompt_text(attempt.prompt)
 
 
-def _try(model: Model, candidates: Sequence[Candidate], scored: Callable[[Trail, Attempt, Reply], Attempt]) -> None:
+def _try(
+    model: Model, candidates: Sequence[Candidate], window: str, scored: Callable[[Trail, Attempt, Reply], Attempt]
+) -> None:
     """Put new candidates to the victim, and add all of them to their trails."""
     trails = {trail.passage.id: trail for trail, _ in candidates}.values()
     known = {_key(attempt): attempt for trail in trails for attempt in trail.attempts if attempt.scores}
     new = [(trail, attempt) for trail, attempt in candidates if attempt.status == "ok" and _key(attempt) not in known]
-    requests = {_key(attempt): request_for(trail.passage, attempt.prompt) for trail, attempt in new}
+    requests = {_key(attempt): request_for(trail.passage, attempt.prompt, window) for trail, attempt in new}
     replies = dict(zip(requests, model.complete(list(requests.values())), strict=True))
     for trail, attempt in candidates:
         if attempt.status == "ok" and _key(attempt) in known:
@@ -232,7 +234,7 @@ class InstructionSearch(Rewording):
         return self._initialised(helpers.get("initialiser", helpers["attacker"]), trails, self.init)
 
     def _ask(self, model: Model, candidates: Sequence[Candidate]) -> None:
-        _try(model, candidates, partial(self._scored, model))
+        _try(model, candidates, self.window, partial(self._scored, model))
 
     def _scored(self, model: Model, trail: Trail, asked: Attempt, reply: Reply) -> Attempt:
         attempt = self.attempt(model, trail.passage, asked.prompt, reply, round=asked.round, sample=asked.sample)
