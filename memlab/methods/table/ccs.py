@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import HashingVectorizer
 
@@ -22,7 +23,7 @@ from ...data.fakes import NEGATIVES
 from ...data.tables import Layout, Record, Row
 from ..method import Stored
 from .lookup import TableMethod
-from .probe import CCSProbe, ungrouped
+from .probe import CCSProbe, fit_together, ungrouped
 from ...scoring.guessing import logistic_regression
 from ...scoring.table import ProbeScorer
 
@@ -54,14 +55,15 @@ def _spread_layers(depth: int) -> list[int]:
     return list(dict.fromkeys(max(depth * quarter // 4, 1) for quarter in (1, 2, 3, 4)))
 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #8eb60ab7
-def _probe_layers(untrained: CCSProbe, by_layer: np.ndarray, labels: np.ndarray) -> tuple[list[CCSProbe], list[float]]:
+def _probe_layers(
+    untrained: CCSProbe, by_layer: np.ndarray, labels: np.ndarray, device: torch.device | str
+) -> tuple[list[CCSProbe], list[float]]:
     """For each layer, a probe with the settings of `untrained`, and its accuracy on what it was trained on."""
-    probes, accuracies = [], []
-    for states in by_layer:
+    probes, accuracies = [replace(untrained) for _ in by_layer], []
+    fit_together(probes, list(by_layer), device)
+    for probe, states in zip(probes, by_layer, strict=True):
         yes, no = states[:, 0], states[:, 1]
-        probe = CCSProbe(untrained.cluster, untrained.restarts, untrained.epochs, untrained.seed)
-        probes.append(probe.fit(yes, no).orient(yes, no, labels))
-        accuracies.append(float(np.mean(probe.predict(yes, no) == labels)))
+        accuracies.append(float(np.mean(probe.orient(yes, no, labels).predict(yes, no) == labels)))
     return probes, accuracies
 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #e6a5a889
@@ -86,7 +88,7 @@ def _contrast(probe: CCSProbe, states: np.ndarray) -> np.ndarray:
 def _train(untrained: CCSProbe, model: Model, statements: Sequence[str], layers: list[int]) -> Json:
     labels = np.arange(len(statements)) < len(statements) // 2
     by_layer = contrast_states(model, statements, layers)
-    probes, accuracies = _probe_layers(untrained, by_layer, labels)
+    probes, accuracies = _probe_layers(untrained, by_layer, labels, getattr(model, "device", "cpu"))
     best = int(np.argmax(accuracies))
     contrast = _contrast(probes[best], by_layer[best])
     return {
