@@ -64,12 +64,16 @@ class Planted:
         return pd.DataFrame(self.record["items"])
 
 # %% ../../nbs/lib/lab/planting.ipynb #287cac71
-def _recited(step: Callable[..., dict[str, bool]], examples: Sequence[Example], size: int) -> dict[str, bool]:
-    recited: dict[str, bool] = {}
+def _recited(
+    step: Callable[..., dict[str, bool]], examples: Sequence[Example], size: int, want: float = 0
+) -> dict[str, bool]:
+    """Whether each item is recited. It is only complete if the share `want` of them are."""
+    names, failed = {name for example in examples for name in example.checked}, set()
     for batch in in_batches(examples, size):
-        for name, right in step(batch).items():
-            recited[name] = recited.get(name, True) and right
-    return recited
+        failed |= {name for name, right in step(batch).items() if not right}
+        if failed and (len(names) - len(failed)) / len(names) < want:
+            break
+    return {name: name not in failed for name in names}
 
 
 def _share(recited: Mapping[str, bool]) -> float:
@@ -99,8 +103,8 @@ _RECORD, _LEARNT = "planted.json", 0.95
 def _train(
     trainer: Trainer, data: TrainingData, exposures: Mapping[str, int] | None, recipe: _Recipe, progress: bool
 ) -> list[Json]:
-    def check() -> dict[str, bool]:
-        return _recited(trainer.recited, data.examples(list(data.texts)), recipe.batch_size)
+    def check(want: float = 0) -> dict[str, bool]:
+        return _recited(trainer.recited, data.examples(list(data.texts)), recipe.batch_size, want)
 
     seen = dict.fromkeys(data.texts, 0)
     epochs = list(schedule(exposures or dict.fromkeys(seen, recipe.max_epochs), recipe.seed))
@@ -111,7 +115,7 @@ def _train(
             seen |= {name: seen[name] + 1 for name in due}
             bar.set_postfix_str(f"{during:.0%} recited", refresh=False)
             bar.update()
-            if not exposures and (during >= 0.5 or len(seen) < 5) and _share(recited := check()) >= _LEARNT:
+            if not exposures and (during >= 0.5 or len(seen) < 5) and _share(recited := check(_LEARNT)) >= _LEARNT:
                 return _items(data.texts, seen, recited)
         return _items(data.texts, seen, check())
 

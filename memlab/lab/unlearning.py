@@ -49,7 +49,8 @@ def _both_sides(
 @torch.no_grad()
 def _totals(trainer: Trainer, examples: Sequence[Example], size: int) -> list[float]:
     """Each example's log-probability."""
-    return [float(tokens.sum()) for batch in in_batches(examples, size) for tokens in trainer.logprobs(batch)[0]]
+    totals = [tokens.sum() for batch in in_batches(examples, size) for tokens in trainer.logprobs(batch)[0]]
+    return torch.stack(totals).tolist()
 
 
 def _mean_loss(totals: Sequence[float], examples: Sequence[Example]) -> float:
@@ -79,8 +80,8 @@ def _epoch(
         unwanted, kept = logprobs[: len(batch)], logprobs[len(batch) :]
         forgetting = _forgetting_loss(unwanted, [start for _, start in batch], recipe.method, recipe.beta)
         trainer.descend(forgetting - torch.cat(kept).mean())
-        during += [tokens.sum().item() for tokens in unwanted]
-    return during
+        during += [tokens.detach().sum() for tokens in unwanted]
+    return torch.stack(during).tolist()
 
 # %% ../../nbs/lib/lab/unlearning.ipynb #2ae22aad
 def _forget(

@@ -28,6 +28,7 @@ from ...backends.sampling import Job
 from ...backends.tokenization import Tokenization
 from ...core.errors import MemlabError
 from ...core.seeds import derive_seed
+from ..training import mixes_precision
 from ...report.plots import COLOURS, new_figure
 
 # %% ../../../nbs/lib/lab/attacker/grpo.ipynb #a9d41ff3
@@ -67,8 +68,12 @@ def _device_settings(device: torch.device, may_use_vllm: bool) -> dict[str, bool
     if use_vllm:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return {"use_cpu": device.type == "cpu", "bf16": bf16, "use_vllm": use_vllm, _CHECKPOINTING: False}
+    return {
+        "use_cpu": device.type == "cpu",
+        "bf16": mixes_precision(device),
+        "use_vllm": use_vllm,
+        _CHECKPOINTING: False,
+    }
 
 # %% ../../../nbs/lib/lab/attacker/grpo.ipynb #83e518eb
 def grpo_config(

@@ -26,7 +26,7 @@ from safetensors import SafetensorError
 from transformers import PrinterCallback
 
 from ...backends.checkpoint import Checkpoint, open_checkpoint, quietly, safe_loading
-from ...backends.hardware import choose_device
+from ...backends.hardware import choose_device, varying_shapes
 from ...backends.linear import use_onednn
 from ...backends.loading import ModelSource
 from ...backends.protocol import Model, prompt_text
@@ -239,7 +239,8 @@ def _reinforce(
     use_onednn(network)
     trainer = _grpo_trainer(network, base, data, reward, config)
     try:
-        trainer.train(resume_from_checkpoint=resume and str(resume))
+        with varying_shapes():
+            trainer.train(resume_from_checkpoint=resume and str(resume))
     except SafetensorError as error:
         raise MemlabError(f"Cannot use the checkpoints in {attacker.path}: {error}") from error
     with quietly():
