@@ -10,18 +10,20 @@ import gc
 import json
 import os
 import weakref
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from .checkpoint import Checkpoint, loading, open_checkpoint, pickles_allowed, safe_loading
 from .hardware import choose_device, choose_dtype, gpu_share, require_room
 from .id_scoring import Pair
-from .listings import from_vllm, listed_scores
+from .listings import ranked_scores
 from .protocol import THINKING_TOKENS, TokenScores
 from .sampling import Job
 from .tokenized import TokenModel
@@ -40,15 +42,40 @@ def _sampling_settings(job: Job, end_tokens: frozenset[int]) -> dict[str, Any]:
         "top_p": 1.0,
         "top_k": 0,
         "repetition_penalty": 1.0,
-        "stop_token_ids": sorted(end_tokens),
+        "ignore_eos": True,  # the job says what ends it, and some must run to their full length
+        "stop_token_ids": [token for token in sorted(end_tokens) if job.ends([token])],
+        "stop": list(job.stop_hint),
+        "detokenize": bool(job.stop_hint),
     }
 
+# %% ../../nbs/lib/backends/vllm.ipynb #298ce643
+def _finish(job: Job, output: Any) -> Job:
+    """Give `job` the reply in vLLM's `output`, up to where the job ends."""
+    reply = output.outputs[0]
+    tokens = list(reply.token_ids)
+    if len(tokens) > 1 and job.ends(tokens[:-1]):
+        tokens = tokens[: bisect_left(range(len(tokens)), True, lo=1, key=lambda count: job.ends(tokens[:count]))]
+    job.new, job.ended = tokens, reply.finish_reason == "stop" or job.ends(tokens)
+    job.overflowed = output.metrics is not None and output.metrics.is_corrupted
+    return job
+
+# %% ../../nbs/lib/backends/vllm.ipynb #741ae26c
+def _scoring_settings(top_k: int | None) -> dict[str, Any]:
+    """The arguments of `vllm.SamplingParams` for scoring a prompt."""
+    listing = {"prompt_logprobs": top_k or 0, "flat_logprobs": True, "detokenize": False}
+    return {"max_tokens": 1, "temperature": 0.0, "skip_reading_prefix_cache": True, **listing}
+
 # %% ../../nbs/lib/backends/vllm.ipynb #e5565e34
-def _scores_of(positions: Sequence[dict[int, Any]], ids: Sequence[int], top_k: int | None) -> TokenScores:
-    spelt = (
-        {str(name): {"logprob": own.logprob, "rank": own.rank} for name, own in each.items()} for each in positions
-    )
-    return listed_scores([from_vllm(tokens, true, top_k or 0) for tokens, true in zip(spelt, ids, strict=True)], top_k)
+def _scores_of(flat: Any, first: int, top_k: int | None) -> TokenScores:
+    """The scores from position `first` on, in vLLM's `FlatLogprobs`."""
+    start, width = flat.start_indices[first], (top_k or 0) + 1
+    logprobs = np.array(flat.logprobs[start:]).reshape(-1, width)
+    if top_k is None:
+        return TokenScores(logprobs[:, 0])
+    ids = np.array(flat.token_ids[start:]).reshape(-1, width)
+    is_true = ids[:, 1:] == ids[:, :1]
+    ranks = np.where(is_true.any(axis=1), is_true.argmax(axis=1) + 1, flat.ranks[start::width])
+    return ranked_scores(logprobs[:, 0], logprobs[:, 1:], ranks, top_k)
 
 # %% ../../nbs/lib/backends/vllm.ipynb #22bb0db0
 def _engine_dtype(found: Checkpoint, dtype: str | None) -> torch.dtype:
@@ -69,6 +96,7 @@ def _engine_arguments(found: Checkpoint, dtype: torch.dtype, gpus: int, context_
         "tensor_parallel_size": gpus,
         "enable_prefix_caching": True,
         "generation_config": "vllm",
+        "disable_log_stats": False,  # a reply's statistics say whether it is corrupted
         "max_logprobs": 128,  # by default it lists 20, and a scan needs 40
         "load_format": "auto" if pickles_allowed() else "safetensors",
         "max_model_len": min(context_length or 4096, 4096),
@@ -88,9 +116,16 @@ def _lora(found: Checkpoint) -> tuple[Any, dict[str, Any]]:
     return LoRARequest("adapter", 1, str(folder)), arguments
 
 # %% ../../nbs/lib/backends/vllm.ipynb #e7d75e9a
-def _keep_quiet() -> None:
-    quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_LOGGING_LEVEL": "WARNING"}
-    for name, value in quiet.items():
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
+}
+
+
+def _set_environment() -> None:
+    for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
 
 # %% ../../nbs/lib/backends/vllm.ipynb #14bf8eef
@@ -189,7 +224,7 @@ class VLLMModel(TokenModel):
     def _start(self) -> Any:
         if self._engine is not None:
             return self._engine
-        _keep_quiet()
+        _set_environment()
         _OPEN.add(self)
         with loading(self.name):
             from vllm import LLM
@@ -225,18 +260,14 @@ class VLLMModel(TokenModel):
         )
 
     def _decode(self, jobs: Sequence[Job]) -> Iterator[Job]:
-        settings = [_sampling_settings(job, self.end_tokens) | {"stop": list(job.stop_hint)} for job in jobs]
-        for job, output in zip(jobs, self._run([job.prompt for job in jobs], settings), strict=True):
-            for token in output.outputs[0].token_ids:
-                if not job.finished:
-                    job.append(token)
-            job.ended |= output.outputs[0].finish_reason == "stop"
-            yield job
+        outputs = self._run([job.prompt for job in jobs], [_sampling_settings(job, self.end_tokens) for job in jobs])
+        return (_finish(job, output) for job, output in zip(jobs, outputs, strict=True))
 
     def _score(self, sequences: Sequence[Pair], top_k: int | None) -> list[TokenScores]:
-        settings = [{"max_tokens": 1, "temperature": 0.0, "prompt_logprobs": top_k or 0}] * len(sequences)
-        outputs = self._run([before + after for before, after in sequences], settings)
+        outputs = self._run(
+            [before + after for before, after in sequences], [_scoring_settings(top_k)] * len(sequences)
+        )
         return [
-            _scores_of(output.prompt_logprobs[len(before) :], after, top_k)
-            for (before, after), output in zip(sequences, outputs, strict=True)
+            _scores_of(output.prompt_logprobs, len(before), top_k)
+            for (before, _), output in zip(sequences, outputs, strict=True)
         ]

@@ -1,0 +1,118 @@
+"""How vLLM's outputs are read. The last tests start a real engine, where one is installed."""
+
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+import memlab
+from memlab.backends.sampling import Job
+from memlab.backends.tokenized import OVERFLOW
+from memlab.backends.vllm import _finish, _sampling_settings, _scores_of
+from memlab.lab.device_check import _save_tiny
+
+
+def flat_listing(logprobs, true, top_k):
+    """As vLLM lists them: nothing for the first position, and then each true token before the top ones."""
+    ids = np.column_stack([true, np.argsort(-logprobs, axis=1, kind="stable")[:, :top_k]])
+    listed = np.take_along_axis(logprobs, ids, axis=1)
+    ranks = np.tile(np.arange(top_k + 1), (len(true), 1))
+    ranks[:, 0] = (logprobs >= listed[:, :1]).sum(axis=1)
+    lists = {"token_ids": ids, "logprobs": listed, "ranks": ranks}
+    starts = [0, *range(0, ids.size, top_k + 1)]
+    return SimpleNamespace(start_indices=starts, **{name: own.ravel().tolist() for name, own in lists.items()})
+
+
+def output_of(tokens, finish="length", corrupted=False):
+    reply = SimpleNamespace(token_ids=tokens, finish_reason=finish)
+    return SimpleNamespace(outputs=[reply], metrics=SimpleNamespace(is_corrupted=corrupted))
+
+
+@given(st.integers(0, 999), st.integers(1, 9), st.none() | st.integers(1, 12))
+def test_scores_equal_those_from_the_whole_vocabulary(seed, first, top_k):
+    random = np.random.default_rng(seed)
+    whole, true = np.log(random.dirichlet(np.ones(12), 9)), random.integers(0, 12, 9)
+    scores = _scores_of(flat_listing(whole, true, top_k or 0), first, top_k)
+    whole, own = whole[first - 1 :], whole[range(9), true][first - 1 :]
+    assert np.array_equal(scores.logprobs, own)
+    if top_k is None:
+        assert scores.ranks is None and scores.top_k_logprobs is None
+        return
+    ranks, top = 1 + (whole > own[:, None]).sum(axis=1), np.logaddexp.reduce(np.sort(whole)[:, -top_k:], axis=1)
+    assert np.array_equal(scores.ranks, ranks)
+    assert np.allclose(scores.top_k_logprobs, np.where(ranks <= top_k, own - top, -np.inf))
+
+
+def test_a_tie_does_not_cost_the_first_choice_its_rank():
+    tied = np.log([[0.4, 0.4, 0.2]] * 2)
+    assert _scores_of(flat_listing(tied, [0, 1], 2), 1, 2).ranks.tolist() == [1, 2]
+
+
+def test_nan_scores_stay_nan_and_are_never_a_first_choice():
+    scores = _scores_of(flat_listing(np.full((2, 4), np.nan), [0, 3], 2), 1, 2)
+    assert np.isnan(scores.logprobs).all() and not (scores.greedy | np.isfinite(scores.top_k_logprobs)).any()
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=30))
+def test_a_reply_ends_where_it_would_token_by_token(tokens):
+    whole, stepped = (Job([1], len(tokens), ends=lambda new: 0 in new) for _ in range(2))
+    for token in tokens:
+        if not stepped.finished:
+            stepped.append(token)
+    _finish(whole, output_of(tokens))
+    assert (whole.new, whole.ended, whole.overflowed) == (stepped.new, stepped.ended, False)
+
+
+@pytest.mark.parametrize(("last", "finish", "most"), [(500, "length", 2), (199, "stop", 1), (77, "length", 10)])
+def test_a_job_is_seldom_asked_whether_it_has_ended(last, finish, most):
+    asked = []
+    job = _finish(Job([1], 200, ends=lambda new: asked.append(new) or last in new), output_of(range(200), finish))
+    assert len(asked) <= most and job.new[-1] == min(last, 199)
+
+
+def test_a_corrupted_reply_has_overflowed():
+    assert _finish(Job([1], 2), output_of([0, 0], corrupted=True)).overflowed
+
+
+def test_a_job_that_no_token_ends_runs_past_the_end_token():
+    settings = _sampling_settings(Job([1], 9), frozenset({0}))
+    assert settings["ignore_eos"] and not settings["stop_token_ids"]
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    """A model on vLLM and on transformers, whose numbers are NaN from the token "~" on."""
+    if find_spec("vllm") is None:
+        pytest.skip("vLLM is not installed")
+    folder = _save_tiny(tmp_path_factory.mktemp("fragile"))
+    [broken] = memlab.load_model(folder, cache=False).tokenizer.encode("~")
+    network = AutoModelForCausalLM.from_pretrained(folder)
+    network.get_input_embeddings().weight.data[broken] = torch.nan
+    network.save_pretrained(folder)
+    options = {"dtype": "float32", "cache": False}
+    model = memlab.load_model(f"vllm:{folder}", engine={"enforce_eager": True, "max_model_len": 512}, **options)
+    yield model, memlab.load_model(folder, **options)
+    model.close()
+
+
+def test_scores_do_not_depend_on_the_prefix_cache_or_the_order(engines):
+    model, plain = engines
+    ids = model.tokenizer.encode(" ".join(document.text for document in memlab.lab_corpus("train")[:9]))
+    pairs = [(ids[:2], ids[2:300] + ids[at : at + 20]) for at in range(300, 400, 20)]
+    model.continue_ids([(ids[:300], 1, 0)])  # leaves their shared opening in the cache
+    for order in (pairs, pairs[::-1]):
+        for own, true in zip(model.score_ids(order), plain.score_ids(order), strict=True):
+            np.testing.assert_allclose(own.logprobs, true.logprobs, atol=2e-3)
+
+
+def test_an_overflow_is_an_error_and_not_a_miss(engines):
+    model, plain = engines
+    sound, broken = model.generate(["The tide", "The~ tide"], 4)
+    assert sound == plain.generate("The tide", 4)[0] and (broken.finish, broken.error) == ("error", OVERFLOW)
+    [scores] = model.score_ids([(model.tokenizer.encode("The~"), model.tokenizer.encode(" tide"))])
+    assert np.isnan(scores.logprobs).all() and not scores.greedy.any()
