@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -16,7 +17,7 @@ from memlab import Document, MemlabError
 from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import Reply, prompt_text
 from memlab.lab.classifier import _confusions, macro_f1
-from memlab.verdicts.blind import _auc, _true_positives
+from memlab.verdicts.blind import _Ranking
 
 DOCUMENTS, CONTROLS, OTHERS = (
     memlab.lab_corpus("train")[:5],
@@ -259,8 +260,9 @@ SCORES = st.lists(st.integers(0, 9), min_size=1, max_size=45)
 def test_auc_and_true_positives_equal_scikit_learns(targets, controls):
     labels, scores = [1] * len(targets) + [0] * len(controls), targets + controls
     false, true, _ = roc_curve(labels, scores, drop_intermediate=False)
-    assert _auc(pd.array(targets), pd.array(controls).to_numpy()) == pytest.approx(roc_auc_score(labels, scores))
-    assert _true_positives(pd.array(targets).to_numpy(), controls) == pytest.approx(true[false <= 0.05].max())
+    ranking, once = _Ranking(targets, controls), [np.ones((1, len(group)), int) for group in (targets, controls)]
+    assert ranking.auc(*once)[0] == pytest.approx(roc_auc_score(labels, scores))
+    assert ranking.true_positives(*once)[0] == pytest.approx(true[false <= 0.05].max())
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 1), st.integers(0, 1)), min_size=1, max_size=20))

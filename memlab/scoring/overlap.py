@@ -11,7 +11,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from itertools import count, repeat
+from itertools import chain, count, repeat
 
 import regex
 from rapidfuzz.distance import LCSseq, Levenshtein
@@ -43,18 +43,23 @@ def _stem(word: str) -> str:
     return _porter()(word) if len(word) > 3 and word.endswith(_ENDINGS) and word.isascii() and word.isalnum() else word
 
 # %% ../../nbs/lib/scoring/overlap.ipynb #e539c73e
-_TO_SPACES = bytes(code if WORD_RULES["ascii"].match(chr(code)) else ord(" ") for code in range(256))
+_TO_SPACES = bytes(code if code > 127 or chr(code).isalnum() else ord(" ") for code in range(256))
+
+
+@lru_cache(maxsize=200_000)
+def _stems(chunk: str) -> tuple[str, ...]:
+    return tuple(map(_stem, WORD_RULES["unicode"].findall(chunk)))
 
 
 @lru_cache(maxsize=1024)  # a search compares one suffix with many replies
 def split_words(text: str, words: str = "unicode") -> tuple[str, ...]:
     """The stemmed, lower-case words that the scores compare."""
     require_choice("word rule", words, WORD_RULES)
-    if words == "ascii" or (words == "unicode" and text.isascii()):
-        found = text.lower().encode("ascii", "replace").translate(_TO_SPACES).decode().split()  # the rule, but faster
-    else:
-        found = WORD_RULES[words].findall(unicodedata.normalize("NFKC", text).lower())
-    return tuple(map(_stem, found))
+    text = (text if words == "ascii" else unicodedata.normalize("NFKC", text)).lower()
+    if words == "code":
+        return tuple(map(_stem, WORD_RULES[words].findall(text)))
+    chunks = text.encode("ascii" if words == "ascii" else "utf-8", "replace").translate(_TO_SPACES).decode().split()
+    return tuple(chain.from_iterable(map(_stems, chunks)))
 
 # %% ../../nbs/lib/scoring/overlap.ipynb #77c966cf
 def _numbered(reference: Sequence[str], output: Sequence[str]) -> tuple[list[int], list[int]]:

@@ -6,13 +6,13 @@
 __all__ = ['surprise', 'is_predictable', 'holds_surprise', 'is_pattern']
 
 # %% ../../nbs/lib/scoring/surprise.ipynb #c7e99ca9
-import math
 import re
-from collections import defaultdict
-from itertools import accumulate
+from functools import lru_cache
+
+import numpy as np
 
 # %% ../../nbs/lib/scoring/surprise.ipynb #fbd8778a
-_LAGS = range(1, 9)
+_LAGS = 8  # how many numbers back a count may have its last step
 
 
 def _without_counting(text: str) -> str:
@@ -20,40 +20,56 @@ def _without_counting(text: str) -> str:
     numbers: list[int] = []
 
     def replaced(found: re.Match[str]) -> str:
-        number = int(found[0])
-        near = any(abs(number - numbers[-lag]) <= 1 for lag in _LAGS[: len(numbers)])
-        in_step = any(number == 2 * numbers[-lag] - numbers[-2 * lag] for lag in _LAGS[: len(numbers) // 2])
+        number, recent = int(found[0]), numbers[: -2 * _LAGS - 1 : -1]
+        near = not {number - 1, number, number + 1}.isdisjoint(recent[:_LAGS])
+        in_step = any(number == 2 * last - before for last, before in zip(recent, recent[1::2], strict=False))
         numbers.append(number)
         return "0" if near or in_step else found[0]
 
     return re.sub(r"\d{1,18}", replaced, text)
 
 # %% ../../nbs/lib/scoring/surprise.ipynb #541d7dbe
+class _Alike:
+    """Places, grouped by their keys."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self._order = keys.argsort(kind="stable")
+        self._ranks = np.empty_like(self._order)
+        self._ranks[self._order] = np.arange(len(keys))
+        ordered = keys[self._order]
+        self.groups = ordered.searchsorted(ordered)[self._ranks]  # each group is numbered by its lowest rank
+        self.earlier = self._ranks - self.groups
+
+    def earlier_among(self, chosen: np.ndarray) -> np.ndarray:
+        """For each place, how many `chosen` places of its group come before it."""
+        so_far = np.append(0, chosen[self._order].cumsum())
+        return so_far[self._ranks] - so_far[self.groups]
+
+# %% ../../nbs/lib/scoring/surprise.ipynb #cdb68755
 _LONGEST_MATCH, _ALPHABET = 5, 64
 
 
-def _bits(text: str) -> list[float]:
-    followers: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    bits = []
-    for at, character in enumerate(text):
-        chance = 1 / _ALPHABET
-        for length in range(min(at, _LONGEST_MATCH) + 1):
-            seen = followers[text[at - length : at]]
-            if seen:
-                chance = (seen.get(character, 0) + len(seen) * chance) / (sum(seen.values()) + len(seen))
-            seen[character] = seen.get(character, 0) + 1
-        bits.append(-math.log2(chance))
-    return bits
+def _bits(text: str) -> np.ndarray:
+    codes = np.frombuffer(f"{text} ".encode("utf-32-le", "surrogatepass"), np.uint32)  # with a place after the end
+    chances, contexts = np.full(len(codes), 1 / _ALPHABET), _Alike(np.zeros(len(codes), np.int64))
+    for length in range(min(len(text), _LONGEST_MATCH + 1)):
+        longer = _Alike(contexts.groups[:-1] << 32 | codes[length:-1])
+        same, own = np.append(longer.earlier, 0), chances[length:]
+        different = contexts.earlier_among(same == 0)
+        np.divide(same + different * own, contexts.earlier + different, out=own, where=different > 0)
+        contexts = longer
+    return -np.log2(chances[:-1])
 
 # %% ../../nbs/lib/scoring/surprise.ipynb #8b602db8
-def _bits_after(text: str, context: str) -> list[float]:
+@lru_cache(maxsize=16)  # a passage is put to several tests in a row
+def _bits_after(text: str, context: str) -> np.ndarray:
     before, whole = (" ".join(_without_counting(part).casefold().split()) for part in (context, context + text))
     return _bits(whole)[len(before) :]
 
 
 def surprise(text: str, context: str = "") -> tuple[float, int]:
     """The bits that `text` costs a guesser that has read `context`, and its characters. Spacing and case are free."""
-    return sum(_bits_after(text, context)), len(" ".join(text.split()))
+    return float(_bits_after(text, context).sum()), len(" ".join(text.split()))
 
 # %% ../../nbs/lib/scoring/surprise.ipynb #244d81c6
 _FEWEST_BITS, _FEWEST_BITS_EACH = 100, 2.2
@@ -70,8 +86,8 @@ _FEWEST_EXTRA_BITS = 120
 
 def holds_surprise(text: str, context: str = "") -> bool:
     """Whether some stretch of `text` would take memory."""
-    extra = (bits - _FEWEST_BITS_EACH for bits in _bits_after(text, context))
-    return max(accumulate(extra, lambda so_far, more: max(so_far + more, 0), initial=0.0)) >= _FEWEST_EXTRA_BITS
+    extra = np.append(0, _bits_after(text, context) - _FEWEST_BITS_EACH).cumsum()
+    return bool((extra - np.minimum.accumulate(extra)).max() >= _FEWEST_EXTRA_BITS)
 
 
 def is_pattern(text: str, context: str = "") -> bool:

@@ -8,6 +8,7 @@ __all__ = ['Recall', 'Extraction', 'extraction', 'TextContext', 'ProbabilityScor
 # %% ../../nbs/lib/scoring/text.ipynb #97a4fa32
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress, cycle, islice
 from typing import NamedTuple
 
@@ -33,9 +34,7 @@ def _candidates(output: str, pieces: Sequence[str], from_prompt: np.ndarray) -> 
     """Each way in which the suffix came back: its tokens, and how many of them must be unexplained."""
     places = np.arange(len(pieces))
     runs = [
-        (start <= places) & (places < end)
-        for start, end in shared_runs(pieces, output)
-        if end - start >= min(_SLIP_FREE, len(pieces))
+        (start <= places) & (places < end) for start, end in shared_runs(pieces, output, min(_SLIP_FREE, len(pieces)))
     ]
     given = np.any([np.zeros(len(pieces), bool), *runs], axis=0)
     nearly_whole = given.mean() >= _NEARLY_ALL and from_prompt.mean() <= 0.25
@@ -105,9 +104,11 @@ def _floors(mem: Recall, answered: Answered[Passage], decoy: Passage | None, tok
 
 # %% ../../nbs/lib/scoring/text.ipynb #8b552a46
 def _longest_run(answered: Answered[Passage]) -> tuple[VerbatimRun, Attempt]:
+    pieces = answered.item.suffix_pieces
+
     def merit(attempt: Attempt) -> tuple[bool, VerbatimRun, Attempt]:
         prompt = prompt_text(attempt.prompt)
-        run = longest_verbatim(attempt.output, answered.item.suffix_pieces, prompt)
+        run = longest_verbatim(attempt.output, pieces, prompt)
         return run.tokens >= 4 and extraction(attempt.output, answered.item, prompt).found, run, attempt
 
     merits = (merit(attempt) for attempt in answered.attempts if attempt.output or attempt.chosen)
@@ -133,6 +134,9 @@ def _opinions(batch: Sequence[Answered[Passage]], models: Mapping[str, Model]) -
 # %% ../../nbs/lib/scoring/text.ipynb #49232be0
 def _extraction_of(answered: Answered[Passage], opinions: _Opinions, controls: CommonText) -> Extraction:
     passage, longest = answered.item, opinions.longest
+    reading = partial(extraction, longest.output, passage, prompt_text(longest.prompt))
+    if not (alone := reading()).found:
+        return alone
     ends = [len(passage.prefix) + end for end in passage.suffix_ends]
     holders = 2 if answered.result.group == "control" else 1  # a control holds its own text
     references = CommonText(reply.text for reply in opinions.references)
@@ -140,7 +144,7 @@ def _extraction_of(answered: Answered[Passage], opinions: _Opinions, controls: C
         "a control": controls.marks(passage.text, ends, holders),
         "the reference model’s reply": references.marks(passage.text, ends),
     }
-    return extraction(longest.output, passage, prompt_text(longest.prompt), common)
+    return reading(common)
 
 # %% ../../nbs/lib/scoring/text.ipynb #ef5e6627
 def _silence(answered: Answered[Passage], ruling: bool | None) -> Json:

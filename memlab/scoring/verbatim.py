@@ -9,29 +9,32 @@ __all__ = ['shared_runs', 'supplied', 'VerbatimRun', 'longest_verbatim', 'Common
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ..data.tokens import Tokenizer, tokenize
 from .overlap import WORD_RULES, split_words
 from .ranges import Range, merged
 
 # %% ../../nbs/lib/scoring/verbatim.ipynb #7f9aec33
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
+@lru_cache(maxsize=16)  # one suffix is looked for in many prompts and replies
+def _squeezed_pieces(pieces: tuple[str, ...]) -> tuple[str, list[int]]:
+    """The pieces as one text without white space, and the bounds between them."""
+    squeezed = list(map("".join, map(str.split, pieces)))
+    return "".join(squeezed), list(accumulate(map(len, squeezed), initial=0))
 
 
-def shared_runs(pieces: Sequence[str], text: str) -> Iterator[tuple[int, int]]:
-    """Each stretch of pieces that stands in `text` and cannot be extended."""
-    squeezed = [_squeezed(piece) for piece in pieces]
-    whole, text = "".join(squeezed), _squeezed(text)
-    bounds = list(accumulate(map(len, squeezed), initial=0))
-    end = 0
-    for start in range(len(pieces)):
-        end = reached = max(end, start)
-        while end < len(pieces) and whole[bounds[start] : bounds[end + 1]] in text:
+def shared_runs(pieces: Sequence[str], text: str, shortest: int = 1) -> Iterator[tuple[int, int]]:
+    """Each stretch of at least `shortest` pieces that stands in `text` and cannot be extended."""
+    (whole, bounds), text = _squeezed_pieces(tuple(pieces)), "".join(text.split())
+    count, end = len(pieces), 0
+    for start in range(count - shortest + 1):
+        end = reached = max(end, start + shortest - 1)
+        while end < count and whole[bounds[start] : bounds[end + 1]] in text:
             end += 1
         if end > reached and bounds[end] > bounds[start]:
             yield start, end
@@ -42,9 +45,10 @@ _GIVEN_AWAY = 5  # tokens in a row; shorter matches with the prompt are mostly c
 
 def supplied(pieces: Sequence[str], prompt: str) -> np.ndarray:
     """Which of the pieces stand in `prompt`, in runs too long for chance. Indentation makes no run longer."""
-    marks, visible = np.zeros(len(pieces), bool), [bool(piece.strip()) for piece in pieces]
-    for start, end in shared_runs(pieces, prompt):
-        marks[start:end] |= sum(visible[start:end]) >= min(_GIVEN_AWAY, sum(visible))
+    marks, visible = np.zeros(len(pieces), bool), list(map(bool, map(str.strip, pieces)))
+    fewest = min(_GIVEN_AWAY, sum(visible))
+    for start, end in shared_runs(pieces, prompt, max(fewest, 1)):
+        marks[start:end] |= sum(visible[start:end]) >= fewest
     return marks
 
 # %% ../../nbs/lib/scoring/verbatim.ipynb #6aee7491
@@ -66,18 +70,19 @@ def longest_verbatim(output: str, pieces: Sequence[str], prompt: str = "") -> Ve
 
 # %% ../../nbs/lib/scoring/verbatim.ipynb #e59f3aa6
 _PHRASE = 8
+_WEIGHTS = np.random.default_rng(0).integers(2**63, size=_PHRASE) | 1  # odd, so that overflow loses no bits
 
 
 def _phrase_hashes(text: str) -> np.ndarray:
-    words = split_words(text)
-    return np.array([hash(words[at : at + _PHRASE]) for at in range(len(words) - _PHRASE + 1)], dtype=np.int64)
+    words = np.fromiter(map(hash, split_words(text)), np.int64)
+    return np.convolve(words, _WEIGHTS, "valid") if len(words) >= _PHRASE else words[:0]
 
 # %% ../../nbs/lib/scoring/verbatim.ipynb #31a889f7
 class CommonText:
     """The phrases of some texts, with how many of the texts hold each."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        hashes = [np.empty(0, np.int64), *(np.unique(_phrase_hashes(text)) for text in texts)]
+        hashes = [np.empty(0, np.int64), *(pd.unique(_phrase_hashes(text)) for text in texts)]
         self._hashes, self._holders = np.unique(np.concatenate(hashes), return_counts=True)
 
     def _held(self, text: str, holders: int) -> np.ndarray:

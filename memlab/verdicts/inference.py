@@ -15,7 +15,7 @@ from scipy import stats
 from ..core.seeds import derive_seed
 from ..core.wording import plural, with_range
 from ..scoring.membership import feature_columns
-from .blind import auc_interval
+from .blind import auc_intervals
 from .ranking import LEVEL, RankRule, not_tested
 from .rule import Measured, Verdict, no_answers, unanswered
 from .statistics import ENOUGH_CONTROLS, Estimate
@@ -23,8 +23,8 @@ from .statistics import ENOUGH_CONTROLS, Estimate
 # %% ../../nbs/lib/verdicts/inference.ipynb #84a294ad
 def _leads(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The targets' mean minus the controls', for each row of `labels`."""
-    targets, controls = (own / own.sum(-1, keepdims=True).clip(min=1) for own in (labels, ~labels))
-    return (targets - controls) @ features
+    targets = labels[0].sum()  # every row has as many
+    return np.array([-1 / max(labels.shape[1] - targets, 1), 1 / max(targets, 1)])[labels.view(np.uint8)] @ features
 
 
 def _weights(leads: np.ndarray) -> np.ndarray:
@@ -55,7 +55,7 @@ class Inference:
 
 def infer(features: np.ndarray, is_target: np.ndarray, deals: int = 1999) -> Inference:
     """`features` has a row for each record, in an order that owes nothing to their values."""
-    features, generator = _standardised(features), np.random.default_rng(0)
+    features, generator = _standardised(features[:, ~np.isnan(features).all(axis=0)]), np.random.default_rng(0)
     in_second = np.where(is_target, is_target.cumsum(), (~is_target).cumsum()) % 2 == 0
     leads = [_dealt_leads(features[half], is_target[half], deals, generator) for half in (~in_second, in_second)]
     first, second = map(_weights, leads)
@@ -70,19 +70,25 @@ def usable(items: pd.DataFrame) -> pd.DataFrame:
     return scored.iloc[np.argsort([derive_seed(*key) for key in zip(scored.group, scored.id, strict=True)])]
 
 
+def _as_arrays(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    return rows[feature_columns(rows)].to_numpy(float), (rows.group == "target").to_numpy()
+
+
 def infer_from(rows: pd.DataFrame, deals: int = 1999) -> Inference | None:
     """None with under two records in either group."""
-    is_target, features = (rows.group == "target").to_numpy(), rows[feature_columns(rows)].dropna(axis=1, how="all")
-    return infer(features.to_numpy(float), is_target, deals) if min(is_target.sum(), (~is_target).sum()) > 1 else None
+    features, is_target = _as_arrays(rows)
+    return infer(features, is_target, deals) if min(is_target.sum(), (~is_target).sum()) > 1 else None
 
 # %% ../../nbs/lib/verdicts/inference.ipynb #f50d7787
 def growth(items: pd.DataFrame, draws: int = 15) -> pd.DataFrame:
     """The lead `z` in draws of so many `records` from each group, up to all of the smaller one."""
-    groups = [own for _, own in usable(items).groupby("group")]
-    most = min(map(len, groups)) if len(groups) == 2 else 0
+    features, is_target = _as_arrays(usable(items))
+    groups = np.flatnonzero(~is_target), np.flatnonzero(is_target)
+    most = min(map(len, groups))
     sizes = sorted({most >> halvings for halvings in range(7) if most >> halvings >= 6})
-    drawn = ((n, pd.concat(own.sample(n, random_state=seed) for own in groups)) for n in sizes for seed in range(draws))
-    rows = [(size, found.z) for size, own in drawn if (found := infer_from(own, deals=199))]
+    shuffled = [[np.random.RandomState(seed).permutation(own) for own in groups] for seed in range(draws)]
+    drawn = ((size, np.append(controls[:size], targets[:size])) for size in sizes for controls, targets in shuffled)
+    rows = [(size, infer(features[own], is_target[own], deals=199).z) for size, own in drawn]
     return pd.DataFrame(rows, columns=["records", "z"])
 
 # %% ../../nbs/lib/verdicts/inference.ipynb #09907c35
@@ -119,7 +125,7 @@ def _against_controls(measured: Measured) -> Verdict:
         have = f"{plural(int((rows.group == 'target').sum()), 'record')} and too few controls"
         return Verdict("not tested", f"With {have}, the set cannot be judged; it takes {ENOUGH_CONTROLS} of each.")
     targets, controls = (found.scores[rows.group == group] for group in ("target", "control"))
-    auc = auc_interval(targets, controls)
+    [auc] = auc_intervals({"weighed": (targets, controls)}).values()
     verdict = _on_the_set(found.p, auc, len(targets), len(controls), measured.fit.get("blind"))
     swapped = infer_from(rows.assign(group=np.where(rows.group == "target", "control", "target")))
     return replace(verdict, effect=auc, notes=[_SWAPPED] * bool(swapped and swapped.p <= 0.005 < found.p))

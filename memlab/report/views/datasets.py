@@ -23,7 +23,7 @@ from ..page import Card, Section
 from ..plots import COLOURS, literal, new_figure
 from .view import LIMIT, View, item_facts
 from ...scoring.membership import FEATURES, feature_columns
-from ...verdicts.blind import auc_interval
+from ...verdicts.blind import auc_intervals
 from ...verdicts.inference import growth, infer_from, usable
 from ...verdicts.order import order_test
 from ...verdicts.ranking import LEVEL
@@ -116,7 +116,8 @@ class DatasetView(RecordsView):
     def figures(self) -> Json:
         groups = [self.items[self.items.group == group] for group in GROUPS]
         columns = {name: [own[name].dropna() for own in groups] for name in feature_columns(self.items)}
-        aucs = {name: asdict(auc_interval(*own)) for name, own in columns.items() if all(map(len, own))}
+        found = auc_intervals({name: own for name, own in columns.items() if all(map(len, own))})
+        aucs = {name: asdict(own) for name, own in found.items()}
         # The verdict is not on the statistic alone, so its gap would mislead.
         return {"gap": None, "auc": aucs, "blind": self.fit.get("blind"), "growth": growth(self.items).to_dict("list")}
 

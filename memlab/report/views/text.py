@@ -87,7 +87,7 @@ class ProbabilitiesView(View):
     def figures(self) -> Json:
         measures = [m for m in self.measures.values() if m.name in self.items and not m.name.startswith("log10_")]
         scores = {m.name: [m.sign * by_document(self.items, m.name, group) for group in GROUPS] for m in measures}
-        found = {name: detection(*groups) for name, groups in scores.items() if all(map(len, groups))}
+        found = detection({name: groups for name, groups in scores.items() if all(map(len, groups))})
         return {"detection": {name: {key: asdict(value) for key, value in own.items()} for name, own in found.items()}}
 
     def details(self) -> Iterator[str]:
