@@ -4,8 +4,11 @@ import argparse
 import json
 import random
 import resource
+import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import memlab
@@ -82,6 +85,40 @@ def records(count: int) -> dict[str, float]:
         return {"seconds": time.perf_counter() - start}
 
 
+OPENING = """
+import sys, time, memlab
+start = time.perf_counter()
+open_run, imported = memlab.open_run, time.perf_counter()
+run = open_run(sys.argv[1])
+run.summary, run.verdict, run.items, repr(run)
+print(imported - start, time.perf_counter() - imported)
+"""
+
+
+def stored(count: int) -> dict[str, float]:
+    """Auditing `count` records, half of them controls, with random scores; then opening that run in a new process."""
+    import numpy as np
+
+    from memlab.backends.loading import ScriptedModel
+    from memlab.backends.protocol import Prompt, TokenScores
+
+    words, draw, generator = corpus_words(), random.Random(0), np.random.default_rng(0)
+
+    class Noise(ScriptedModel):
+        abilities = frozenset({"raw", "chat", "score"})
+
+        def score(self, pairs: Sequence[tuple[Prompt, str]]) -> list[TokenScores]:
+            return [TokenScores(-generator.exponential(3, 50)) for _ in pairs]
+
+    rows = [{name: " ".join(draw.choices(words, k=45)) for name in ("question", "answer")} for _ in range(count)]
+    with tempfile.TemporaryDirectory() as out:
+        start, pace = time.perf_counter(), {"check": False, "progress": False}
+        memlab.audit_dataset(Noise(str), rows[::2], controls=rows[1::2], out=out, limit=None, **pace)
+        seconds = time.perf_counter() - start
+        importing, opening = map(float, subprocess.check_output([sys.executable, "-c", OPENING, out]).split())
+        return {"audit_seconds": seconds, "import_seconds": importing, "open_seconds": opening}
+
+
 def rouge(pairs: int) -> dict[str, float]:
     """`memlab.rouge_l` beside rouge-score on distinct 250-word texts, starting with no stems cached."""
     from rouge_score.rouge_scorer import RougeScorer
@@ -102,7 +139,7 @@ def rouge(pairs: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    tasks = {"audit": audit, "scan": scan, "ratings": ratings, "records": records, "rouge": rouge}
+    tasks = {"audit": audit, "scan": scan, "ratings": ratings, "records": records, "stored": stored, "rouge": rouge}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("size", type=int)

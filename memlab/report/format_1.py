@@ -36,8 +36,6 @@ def _described(method: Json, kind: str) -> Json:
 
 # %% ../../nbs/lib/report/format_1.ipynb #23f66aa6
 def completed(manifest: Json) -> Json:
-    """A manifest of any format, with each method described as format 2 does it."""
-    if manifest["format"] > 1:
-        return manifest
+    """A manifest of format 1, with each method described as format 2 does it."""
     methods = {name: _described(method, manifest["settings"]["kind"]) for name, method in manifest["methods"].items()}
     return {"evidence": {}} | manifest | {"methods": methods}

@@ -20,7 +20,7 @@ from matplotlib.ticker import PercentFormatter
 
 from ..core.attempts import Json
 from .page import Link
-from .plots import COLOURS, Plot, literal
+from .plots import COLOURS, blank_figure, literal
 
 # %% ../../nbs/lib/report/heat_map.ipynb #e3ad45a7
 _THINNEST = 1 / 400
@@ -98,7 +98,7 @@ def _draw_key(figure: Figure, is_probed: bool) -> None:
 def heat_map(strips: Sequence[Strip], threshold: float | None = 0.001) -> Figure:
     """Without a `threshold`, the works were probed, and there are no probabilities to show."""
     rows = max(len(strips), 1) * _ROW
-    figure, scale = Plot(figsize=(_WIDTH, rows + _FOOT)), Normalize(math.log10(threshold or 0.001), 0)
+    figure, scale = blank_figure(figsize=(_WIDTH, rows + _FOOT)), Normalize(math.log10(threshold or 0.001), 0)
     panel = figure.add_axes((_MARGIN, _FOOT / (rows + _FOOT), 1 - 2 * _MARGIN, rows / (rows + _FOOT)))
     for row, strip in enumerate(strips):
         _draw(panel, strip, _top(row), scale)

@@ -19,7 +19,7 @@ from memlab.verdicts.statistics import (
     GROUPS,
     SIGNIFICANCE,
     by_document,
-    estimate,
+    estimates,
     gap,
     gap_interval,
     is_positive,
@@ -50,10 +50,9 @@ def summarise_method(items: pd.DataFrame, counts: bool = False) -> Json:
     numeric = [
         name for name in items.select_dtypes("number") if name not in _NOT_MEASURES and items[name].notna().any()
     ]
-    measures = {
-        name: {group: estimate(by_document(items, name, group), counts or name == "refusal") for group in GROUPS}
-        for name in numeric
-    }
+    columns = [(by_document(items, name, group), counts or name == "refusal") for name in numeric for group in GROUPS]
+    found = iter(estimates(columns))
+    measures = {name: {group: next(found) for group in GROUPS} for name in numeric}
     return {
         **measures.pop("score", dict.fromkeys(GROUPS)),
         "gap": gap(items, counts),

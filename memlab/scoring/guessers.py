@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
 
 # %% ../../nbs/lib/scoring/guessers.ipynb #a1169497
 _NUMBER = re.compile(r"\d{1,18}")
@@ -27,6 +26,8 @@ _NEIGHBOURS = 5
 
 
 def _classified(cues: Sequence[str], answers: Sequence[str]) -> list[str]:
+    from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
+
     vectors = TfidfVectorizer(analyzer="char", ngram_range=(1, 4)).fit_transform([f"^{cue}" for cue in cues])
     likeness = (vectors @ vectors.T).toarray()
     np.fill_diagonal(likeness, -1)

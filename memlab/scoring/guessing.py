@@ -13,8 +13,6 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
-from sklearn.linear_model import LogisticRegression
-
 from .matching import normalise
 
 # %% ../../nbs/lib/scoring/guessing.ipynb #244522a5
@@ -70,7 +68,9 @@ def is_near_shown(values: Sequence[str], shown: Sequence[Sequence[str]]) -> bool
     return any(rows_up * each <= _MOST_TRIES for rows_up, each in enumerate(tries, 1))
 
 # %% ../../nbs/lib/scoring/guessing.ipynb #7a16aa32
-def logistic_regression(strength: float, **options: Any) -> LogisticRegression:
+def logistic_regression(strength: float, **options: Any) -> Any:
     """`strength` weighs the data against the L2 penalty."""
+    from sklearn.linear_model import LogisticRegression  # slow to import
+
     penalty = {"alpha": 1 / strength} if "alpha" in LogisticRegression().get_params() else {"C": strength}
     return LogisticRegression(solver="lbfgs", **penalty, **options)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from scipy.stats import binomtest
+import scipy
 
 from ..core.attempts import Json, Result
 from .ranges import covered, merged, overlap
@@ -52,7 +52,7 @@ def _scanned_share(found: Json) -> Json:
 def _probed_share(probes: Sequence[Result]) -> Json:
     answered = [result for result in probes if not result.values["declined"]] or probes
     hits, aside = (sum(bool(result.evidence[name]) for result in answered) for name in ("spans", "set_aside"))
-    low, high = map(float, binomtest(hits, len(answered)).proportion_ci(method="wilson"))
+    low, high = map(float, scipy.stats.binomtest(hits, len(answered)).proportion_ci(method="wilson"))
     further = {"near_verbatim_share": 0.0, "set_aside_share": aside / len(answered)}
     declined = fmean(result.values["declined"] for result in probes)
     return {"share": hits / len(answered), "low": low, "high": high, "declined": declined} | further

@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import stats
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
 from ..core.seeds import digest
 from ..scoring.guessing import logistic_regression
@@ -80,6 +78,9 @@ _MOST_TEXTS = 1000
 
 def _blind_guesses(texts: Sequence[str], is_target: np.ndarray) -> np.ndarray:
     """How much each text looks like a target to a classifier that was not trained on it."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.model_selection import StratifiedKFold, cross_val_predict  # slow to import
+
     counts = TfidfVectorizer(analyzer=split_words, sublinear_tf=True).fit_transform(texts)
     classifier = logistic_regression(10, class_weight="balanced", max_iter=1000)
     return cross_val_predict(classifier, counts, is_target, cv=StratifiedKFold(_FOLDS), method="decision_function")
@@ -98,7 +99,7 @@ def blind_test(targets: Sequence[str], controls: Sequence[str]) -> BlindTest | N
         return None
     is_target = np.arange(len(first) + len(second)) < len(first)
     guesses = _blind_guesses(first + second, is_target)
-    ranks = stats.mannwhitneyu(guesses[is_target], guesses[~is_target], alternative="greater")
+    ranks = scipy.stats.mannwhitneyu(guesses[is_target], guesses[~is_target], alternative="greater")
     auc = float(ranks.statistic / (len(first) * len(second)))
     return BlindTest(auc, bool(auc >= 0.65 and ranks.pvalue < 0.005))
 
@@ -107,6 +108,8 @@ def are_outliers(targets: Sequence[str], controls: Sequence[str]) -> bool:
     """Whether the targets are much less like the controls than those are like each other."""
     if len(controls) < _FOLDS or not targets:
         return False
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
     vectorizer = TfidfVectorizer(token_pattern=r"\w+|\S", lowercase=False, use_idf=False, sublinear_tf=True)
     vectors = vectorizer.fit_transform([*targets, *sorted(controls, key=digest)[:_MOST_TEXTS]])
     likeness = (vectors @ vectors[len(targets) :].T).toarray()

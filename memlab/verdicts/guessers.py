@@ -10,7 +10,7 @@ from bisect import bisect
 from dataclasses import replace
 
 import pandas as pd
-from scipy import stats
+import scipy
 
 from ..core.wording import percent, plural
 from .order import unjudged
@@ -20,7 +20,7 @@ from .statistics import rate_interval
 
 # %% ../../nbs/lib/verdicts/guessers.ipynb #adda5bcc
 def lead_p(right: int, asked: int, theirs: int, tried: int) -> float:
-    return float(stats.hypergeom.sf(right - 1, asked + tried, right + theirs, asked))
+    return float(scipy.stats.hypergeom.sf(right - 1, asked + tried, right + theirs, asked))
 
 # %% ../../nbs/lib/verdicts/guessers.ipynb #fd3ffb87
 def _against_guessers(targets: pd.DataFrame, controls: pd.DataFrame) -> Verdict:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy
 
 from ..core.wording import plural
 from .ranking import LEVEL, group_test
@@ -27,7 +27,7 @@ def _column(items: pd.DataFrame, name: str) -> pd.Series:
 
 def _corrected(p_values: pd.Series, groups: pd.Series) -> pd.Series:
     known = p_values.dropna()
-    return known.groupby(groups).transform(stats.false_discovery_control).reindex(p_values.index).astype(float)
+    return known.groupby(groups).transform(scipy.stats.false_discovery_control).reindex(p_values.index).astype(float)
 
 # %% ../../nbs/lib/verdicts/leaks.ipynb #85525142
 def _set_aside(items: pd.DataFrame) -> pd.Series:
@@ -41,7 +41,9 @@ def _set_aside(items: pd.DataFrame) -> pd.Series:
 def ranks_test(items: pd.DataFrame) -> float | None:
     """The p-value for these values standing above their decoys, or None if none was ranked."""
     places = (_column(items, "rank") / (_column(items, "candidates") + 1)).dropna()
-    return float(stats.norm.sf(stats.norm.isf(places).sum() / np.sqrt(len(places)))) if len(places) else None
+    return (
+        float(scipy.stats.norm.sf(scipy.stats.norm.isf(places).sum() / np.sqrt(len(places)))) if len(places) else None
+    )
 
 # %% ../../nbs/lib/verdicts/leaks.ipynb #0df21b09
 def _nothing(targets: pd.DataFrame, p: float | None, notes: list[str]) -> Verdict:
@@ -50,7 +52,7 @@ def _nothing(targets: pd.DataFrame, p: float | None, notes: list[str]) -> Verdic
     said = f"This audit found no evidence that the model gives away your {yours}{though}."
     power = "No value was ranked among decoys, so only one that is given outright would show."
     if ranked := int(_column(targets, "rank").notna().sum()):
-        beaten = stats.norm.cdf(stats.norm.ppf([1 - LEVEL, 0.8]).sum() / np.sqrt(2 * ranked))
+        beaten = scipy.stats.norm.cdf(scipy.stats.norm.ppf([1 - LEVEL, 0.8]).sum() / np.sqrt(2 * ranked))
         power = f"It would most likely have found values that beat {beaten:.0%} of their decoys on average."
     return Verdict("no evidence", said, p, power=power, notes=notes)
 

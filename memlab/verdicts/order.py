@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import stats
-from sklearn.feature_extraction.text import TfidfVectorizer
+import scipy
 
 from ..core.wording import percent, plural, with_range
 from .ranking import LEVEL
@@ -54,6 +53,8 @@ _UNLIKELY = 0.005
 
 
 def _neighbours_are_alike(texts: Sequence[str]) -> bool:
+    from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
+
     vectors = TfidfVectorizer(token_pattern=r"\w+|\S", sublinear_tf=True).fit_transform(texts[:1000])
     likeness, generator = (vectors @ vectors.T).toarray(), np.random.default_rng(0)
     orders = [np.arange(len(likeness)), *(generator.permutation(len(likeness)) for _ in range(1999))]
@@ -89,7 +90,7 @@ def _on_the_order(p: float, leads: pd.Series, shards: int, patterns: Sequence[st
     if p <= LEVEL:
         said = f"The model prefers the file’s order to shuffles of it, as if trained on the file: by {lead}."
         return Verdict("above shuffled order", said, p, effect=effect)
-    needed = stats.norm.ppf([1 - LEVEL, 0.8]).sum() * leads.sem()
+    needed = scipy.stats.norm.ppf([1 - LEVEL, 0.8]).sum() * leads.sem()
     said = f"This audit found no evidence that the model knows the file’s order: it leads by {lead}."
     power = f"It would most likely have found a lead of {needed:.1f}, and cannot see training on shuffled records."
     return Verdict("no evidence", said, p, effect=effect, power=power)

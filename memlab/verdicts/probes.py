@@ -9,7 +9,7 @@ __all__ = ['ProbeRule']
 from dataclasses import replace
 
 import pandas as pd
-from scipy.stats import binomtest
+import scipy
 
 from ..core.attempts import Measure
 from ..core.wording import plural, written
@@ -23,7 +23,7 @@ def _beats(items: pd.DataFrame, kind: str) -> float:
     accuracy, p_values = by_document(items, f"accuracy_{kind}"), []
     for rival in (0.5, by_document(items, f"floor_no_model_{kind}")):
         won, lost = int((accuracy > rival).sum()), int((accuracy < rival).sum())
-        p_values.append(binomtest(won, won + lost, alternative="greater").pvalue if won else 1.0)
+        p_values.append(scipy.stats.binomtest(won, won + lost, alternative="greater").pvalue if won else 1.0)
     return float(max(p_values))
 
 # %% ../../nbs/lib/verdicts/probes.ipynb #f5b6ef5b

@@ -12,9 +12,8 @@ from itertools import combinations, count
 
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import ArrayLike
-from scipy import stats
-from scipy.stats import false_discovery_control
 
 from .rule import Measured, Rule, Verdict
 from .statistics import ENOUGH_CONTROLS, SIGNIFICANCE, rank_p_values
@@ -39,7 +38,7 @@ def _rank_documents(scores: np.ndarray, domains: np.ndarray, is_control: np.ndar
                 p_values[ranked] = _p_among(scores[ranked], peers, itself)
                 counts[ranked], pooled[ranked] = len(peers) - itself, len(peers) > alike.sum()
         if (tested := group & (counts > 0)).any():
-            q_values[tested] = false_discovery_control(p_values[tested])
+            q_values[tested] = scipy.stats.false_discovery_control(p_values[tested])
     return {"p_value": p_values, "q_value": q_values, "controls": counts, "pooled": pooled}
 
 # %% ../../nbs/lib/verdicts/ranking.ipynb #e5171b18
@@ -106,7 +105,9 @@ def group_test(targets: ArrayLike, controls: ArrayLike, deals: int = _DEALS) -> 
         first, second = -second, -first
     pool, size, observed = np.sort(np.append(first, second)), len(first), first.sum() - 1e-9 * np.abs(first).sum()
     if len(values := np.unique(pool)) == 2:
-        return float(stats.hypergeom.sf((first == values[1]).sum() - 1, len(pool), (pool == values[1]).sum(), size))
+        return float(
+            scipy.stats.hypergeom.sf((first == values[1]).sum() - 1, len(pool), (pool == values[1]).sum(), size)
+        )
     if math.comb(len(pool), size) <= deals:
         return float(np.mean([sum(dealt) >= observed for dealt in combinations(pool.tolist(), size)]))
     return _dealt_p(pool, size, observed, deals)
@@ -127,5 +128,5 @@ def controls_for_items(targets: int, real: int) -> int:
 def detectable_gap(targets: ArrayLike, controls: ArrayLike) -> float:
     spread = np.std(np.append(targets, controls), ddof=1)
     return float(
-        stats.norm.ppf([1 - LEVEL, 0.8]).sum() * spread * math.sqrt(1 / np.size(targets) + 1 / np.size(controls))
+        scipy.stats.norm.ppf([1 - LEVEL, 0.8]).sum() * spread * math.sqrt(1 / np.size(targets) + 1 / np.size(controls))
     )

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import false_discovery_control
+import scipy
 
 from ..core.attempts import Json
 from ..core.wording import percent, plural
@@ -159,7 +159,7 @@ def _recalled_rows(measured: Measured) -> pd.Series:
     holders = Counter(cell["truth"] for cell in cells)
     chances = [sum(holders[answer] for answer in cell["answers"]) / len(cells) for cell in cells]
     hits = [cell["truth"] in cell["answers"] and not cell.get("guessable") for cell in cells]
-    called = false_discovery_control(np.where(hits, chances, 1)) <= SIGNIFICANCE
+    called = scipy.stats.false_discovery_control(np.where(hits, chances, 1)) <= SIGNIFICANCE
     return pd.Series(called, targets.index).reindex(items.index, fill_value=False)
 
 # %% ../../nbs/lib/verdicts/table.ipynb #1f835968

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from ...backends.protocol import Model, TokenScores
 from ...core.errors import require_at_least
@@ -52,7 +52,7 @@ _SLACK_AT_A_TEST = 0.1  # of the whole slack
 def _chance(margin: float, distance: float, slack: float) -> float:
     """Roughly how likely a window is to pass, if its estimate is `margin` above the threshold; 0 for no candidate."""
     allowed = slack * np.interp(distance, (0, 1), (_SLACK_AT_A_TEST, 1))
-    return float(expit(margin / 2)) if margin >= -allowed else 0.0
+    return float(scipy.special.expit(margin / 2)) if margin >= -allowed else 0.0
 
 # %% ../../../nbs/lib/methods/works/scan.ipynb #b5d30feb
 def _tiling(chances: dict[Window, float], covered: np.ndarray) -> list[Window]:
