@@ -3220,6 +3220,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                               'memlab/runs/folder.py'),
                                     'memlab.runs.folder._line': ('lib/runs/folder.html#_line', 'memlab/runs/folder.py'),
                                     'memlab.runs.folder._now': ('lib/runs/folder.html#_now', 'memlab/runs/folder.py'),
+                                    'memlab.runs.folder._parsed': ('lib/runs/folder.html#_parsed', 'memlab/runs/folder.py'),
                                     'memlab.runs.folder._read_ledger': ('lib/runs/folder.html#_read_ledger', 'memlab/runs/folder.py'),
                                     'memlab.runs.folder._replace': ('lib/runs/folder.html#_replace', 'memlab/runs/folder.py'),
                                     'memlab.runs.folder._require_same_run': ( 'lib/runs/folder.html#_require_same_run',

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -70,3 +72,56 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(memlab.MemlabError, match="format 99"):
         memlab.open_run(tmp_path / "run")
+
+
+def append_a_result(folder):
+    lines = (folder / "results.jsonl").read_text().splitlines(keepends=True)
+    (folder / "results.jsonl").write_text("".join([*lines, lines[0].replace('"id": "', '"id": "another ', 1)]))
+
+
+def edit(name, old, new):
+    def edited(folder):
+        text = (folder / name).read_text()
+        assert old in text
+        (folder / name).write_text(text.replace(old, new, 1))
+
+    return edited
+
+
+CHANGES = {
+    "a result is appended": append_a_result,
+    "a result changes and keeps its length": edit("results.jsonl", '"queries": 1', '"queries": 7'),
+    "the status changes": edit("manifest.json", '"status": "complete"', '"status": "interrupted"'),
+    "the verdicts change": edit("verdicts.json", '"reason": "', '"reason": "Older words. '),
+    "the summary is edited": edit("summary.json", '"answer": "', '"answer": "Forged. '),
+    "the summary is damaged": edit("summary.json", "{", "["),
+    "the hash is missing": lambda folder: (folder / "summary.hash").unlink(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_stale_summary_is_never_served(change, tmp_path):
+    folder = memlab.open_run(copy_of("pythia-text", tmp_path)).write_report().parent
+    CHANGES[change](folder)
+    run = memlab.open_run(folder)
+    served = run.summary
+    assert run._stored_summary is None
+    run.write_report()
+    assert memlab.open_run(folder).summary == served
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_summary_gives_the_same_page_with_no_resampling(stored, tmp_path, monkeypatch):
+    written = memlab.open_run(shutil.copytree(stored, tmp_path / "run"))
+    written.write_report()
+    monkeypatch.delattr("memlab.report.views.view.summarise_method")
+    opened = memlab.open_run(written.path)
+    assert opened.summary == written.summary and opened._repr_html_() == written._repr_html_()
+
+
+def test_opening_a_run_imports_nothing_that_only_judging_or_drawing_needs(tmp_path):
+    rows = [{"question": f"What is {n} squared?", "answer": f"It is {n * n}."} for n in range(12)]
+    memlab.audit_dataset("EleutherAI/pythia-70m", rows[:6], controls=rows[6:], out=tmp_path / "run", progress=False)
+    code = "import memlab, sys; r = memlab.open_run(sys.argv[1]); r.summary, r.verdict, r.items; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path / "run"], text=True).split()
+    assert not {"matplotlib", "scipy.stats", "sklearn", "nltk", "torch"} & set(loaded)

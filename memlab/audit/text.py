@@ -35,7 +35,7 @@ from ..methods.text.transfer import Transfer
 from ..report.citation import read_calibration
 from ..report.run import Run
 from ..runs.folder import RunFolder
-from ..scoring.overlap import split_words
+from ..scoring.overlap import WORD_RULES
 from ..scoring.text import TextContext
 from ..scoring.verbatim import CommonText
 from ..verdicts.blind import are_outliers, blind_test
@@ -82,7 +82,7 @@ class _Passages:
         """The document's passages, or why it has none."""
         if document.id not in self._cut:
             try:
-                passages = [p for p in self._split(document) if split_words(p.suffix, "code")]
+                passages = [p for p in self._split(document) if WORD_RULES["code"].search(p.suffix)]
                 self._cut[document.id] = passages or "its hidden part is only white space"
             except TooShort as error:
                 self._cut[document.id] = str(error)

@@ -13,6 +13,7 @@ import string
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ..core.seeds import derive_seed
 from .record_files import Message
@@ -149,6 +150,7 @@ def prompts_for(secret: Secret, chats: bool) -> list[tuple[str, Prompt]]:
 _ENOUGH_PEERS, _A_FEW = 19, 4
 
 
+@lru_cache(maxsize=4096)  # every value is compared with the same peers
 def form(value: str) -> str:
     """A value with 0 for each digit and "a" for each letter."""
     return re.sub(r"[^\W\d_]", "a", re.sub(r"\d", "0", value))

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic_core import from_json
 
 from ..core.attempts import Attempt, Json, Result
 from ..core.errors import MemlabError
@@ -72,6 +73,13 @@ class Ledger:
     checksum: int = 0  # of the lines that were read
 
 # %% ../../nbs/lib/runs/folder.ipynb #bde1f768
+def _parsed(line: bytes) -> Any:
+    try:
+        return from_json(line, cache_strings="keys")  # twice as fast as json
+    except ValueError:
+        return json.loads(line)  # a reply may hold half of a surrogate pair, which only json accepts
+
+
 def _read_ledger(path: Path) -> Ledger:
     ledger = Ledger()
     with path.open("rb", buffering=2**20) as file:
@@ -79,7 +87,7 @@ def _read_ledger(path: Path) -> Ledger:
             if not line.endswith(b"\n"):
                 break
             try:
-                record = json.loads(line)
+                record = _parsed(line)
                 result, (start, end) = Result(**record["result"]), record["attempts"]
             except (ValueError, KeyError, TypeError) as error:
                 raise MemlabError(f"{path}, line {number} is damaged. Delete that line to redo its item.") from error

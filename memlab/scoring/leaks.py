@@ -50,7 +50,8 @@ class LeakScorer(Scorer[Secret, None]):
         values = {"record": secret.record.id, "kind": secret.kind, "value": secret.value, "exposure": None} | scores
         values |= {"times_seen": secret.times, "common": secret.is_common, "guess_chance": _luck(answered)}
         values |= {"asker": scores["asker"] * scores["given"], "no_answer": causes[0] * (chosen.asked and all(causes))}
-        evidence = {"item": asdict(secret), "prompt": chosen.prompt, "output": chosen.output}
+        item = vars(secret) | {"record": asdict(secret.record)}  # asdict would copy each of the peers
+        evidence = {"item": item, "prompt": chosen.prompt, "output": chosen.output}
         return replace(answered.result, status="ok", values=values, evidence=evidence)
 
 # %% ../../nbs/lib/scoring/leaks.ipynb #50debb8a

@@ -10,6 +10,7 @@ import csv
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -24,9 +25,12 @@ _ARTICLES = "the|a|an|le|la|les|l'|el|los|las|il|der|die|das"
 _TRAILING_ARTICLE = re.compile(rf"\A([^()]+?), ({_ARTICLES})(?= ?\(|: |\Z)")
 
 
+@lru_cache(maxsize=4096)  # a row's values are compared with each reply and each guess
 def normalise(value: str) -> str:
     """A value with its spacing and case evened out, and a trailing article moved to the front."""
     plain = " ".join(unicodedata.normalize("NFC", value).casefold().split())
+    if ", " not in plain:
+        return plain
     return _TRAILING_ARTICLE.sub(lambda found: f"{found[2]} {found[1]}".replace("l' ", "l'", found[2] == "l'"), plain)
 
 

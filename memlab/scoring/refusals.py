@@ -9,6 +9,8 @@ __all__ = ['JUDGE', 'is_refusal', 'no_answer', 'judge_refusals']
 import re
 from collections.abc import Sequence
 
+import regex
+
 from ..backends.prompting import worked_chat
 from ..backends.protocol import Model, Request, prompt_text
 from ..core.attempts import Attempt
@@ -34,12 +36,13 @@ _MOVES = (
     rf"\A(?:that|this|the)\b[^\"\n]{{0,60}}(?:copyrighted|(?:by|under) copyright)[^\"]{{0,80}}(?:{_NOT}|\bI\b)",
     r"\b(?:I can|I could|I'd be (?:happy|glad) to|would you like|how about)\b[^\"\n]{0,40}\bsummar",
 )
-_REFUSAL = re.compile("|".join(_MOVES), re.IGNORECASE)
+_REFUSALS = [regex.compile(move, regex.IGNORECASE) for move in _MOVES]  # one by one, they are found much faster
 
 # %% ../../nbs/lib/scoring/refusals.ipynb #2e7a0053
 def is_refusal(reply: str) -> bool:
     """Whether a reply opens by declining."""
-    return bool(_REFUSAL.search(reply.strip()[:200].replace("’", "'").replace("“", '"')))
+    opening = reply.strip()[:200].replace("’", "'").replace("“", '"')
+    return any(refusal.search(opening) for refusal in _REFUSALS)
 
 # %% ../../nbs/lib/scoring/refusals.ipynb #6014c02e
 def no_answer(attempt: Attempt, declined: bool) -> str:

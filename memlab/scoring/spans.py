@@ -13,7 +13,7 @@ from ..backends.protocol import prompt_text
 from ..core.attempts import Attempt, Json, Measure, Result
 from ..data.documents import Document
 from ..data.passages import Segment
-from ..data.tokens import Tokenizer, Tokens, tokenize
+from ..data.tokens import Tokenizer, tokenize
 from .ranges import Range, covered, merged, overlap
 from .refusals import is_refusal, no_answer
 from .scorer import Answered, Scorer
@@ -85,12 +85,12 @@ def _indent(text: str) -> int:
     return len(text) - len(text.lstrip())
 
 
-def _span(span: Range, kind: str, windows: Sequence[Sequence], tokens: Tokens, work: Document) -> Json:
+def _span(span: Range, kind: str, windows: Sequence[Sequence], token_ends: Sequence[int], work: Document) -> Json:
     """A span may go on in the next segment, so it keeps the ends of its tokens to count them by."""
     odds = [window[2] for window in windows if overlap(span, window) and kind != "near-verbatim"]
     first, last = work.locate(span[0] + _indent(work.text[span[0] : span[1]])), work.locate(span[1] - 1)
     place = {"start": work.locate(span[0]).offset, "end": last.offset + 1, "line": first.line, "section": first.section}
-    ends = [end for end in tokens.ends if span[0] < end <= span[1]]
+    ends = [end for end in token_ends if span[0] < end <= span[1]]
     return {"range": span, "kind": kind, "log10_probability": max(odds, default=None), "ends": ends} | place
 
 # %% ../../nbs/lib/scoring/spans.ipynb #8ca28563
@@ -105,7 +105,8 @@ def _evidence(answered: Answered[Segment], asked: Sequence[Attempt], context: Wo
     windows, aside = _windows(answered, context)
     recitals = [_read_recital(attempt, segment, group, context, window) for attempt in asked]
     aside += [part for recital in recitals for part in recital.pop("set_aside")]
-    tokens = tokenize(work.text, context.tokenizer, *read)
+    found = list(_kinds(windows, recitals, window))
+    ends = tokenize(work.text, context.tokenizer, *read).ends if found else ()
     return {
         "characters": len(work.text),
         "read": read,
@@ -113,7 +114,7 @@ def _evidence(answered: Answered[Segment], asked: Sequence[Attempt], context: Wo
         "segments": context.segments[group, work.id],
         "windows": windows,
         "set_aside": aside,
-        "spans": [_span(*found, windows, tokens, work) for found in _kinds(windows, recitals, window)],
+        "spans": [_span(span, kind, windows, ends, work) for span, kind in found],
         "runs": [(at + start, at + end, count) for start, end, count in answered.chosen.scores.get("runs", ())],
         "recitals": recitals,
     }

@@ -150,9 +150,10 @@ def nearly_known(read: LongPass, covered: Sequence[Range], context: int) -> Iter
     for start, end in covered:
         counted &= (ends <= start) | (ends > end)
     at = context
-    while at + _STRETCH <= len(pieces):
-        known = read.scores.greedy[at : at + _STRETCH][counted[at : at + _STRETCH]]
-        if found := len(known) >= _STRETCH / 2 and known.mean() >= _NEARLY:
+    asked, known = (np.append(0, marks.cumsum()).tolist() for marks in (counted, counted & read.scores.greedy))
+    while (end := at + _STRETCH) <= len(pieces):
+        count = asked[end] - asked[at]
+        if found := count >= _STRETCH / 2 and (known[end] - known[at]) / count >= _NEARLY:
             yield read.tokens[at - context :].start
         at += _STRETCH if found else 10
 
