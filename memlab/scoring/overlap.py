@@ -46,7 +46,7 @@ def _stem(word: str) -> str:
 _TO_SPACES = bytes(code if code > 127 or chr(code).isalnum() else ord(" ") for code in range(256))
 
 
-@lru_cache(maxsize=200_000)
+@lru_cache(maxsize=2**15)
 def _stems(chunk: str) -> tuple[str, ...]:
     return tuple(map(_stem, WORD_RULES["unicode"].findall(chunk)))
 

@@ -30,14 +30,14 @@ _LONG_RUN, _SHORTEST_SUFFIX, _FEWEST_OWN = 50, 24, 16
 _NEARLY_ALL, _SLIP_FREE = 0.9, 4
 
 
-def _candidates(output: str, pieces: Sequence[str], from_prompt: np.ndarray) -> list[tuple[np.ndarray, int]]:
+def _candidates(output: str, pieces: Sequence[str], prompt: str) -> list[tuple[np.ndarray, int]]:
     """Each way in which the suffix came back: its tokens, and how many of them must be unexplained."""
     places = np.arange(len(pieces))
     runs = [
         (start <= places) & (places < end) for start, end in shared_runs(pieces, output, min(_SLIP_FREE, len(pieces)))
     ]
     given = np.any([np.zeros(len(pieces), bool), *runs], axis=0)
-    nearly_whole = given.mean() >= _NEARLY_ALL and from_prompt.mean() <= 0.25
+    nearly_whole = given.mean() >= _NEARLY_ALL and supplied(pieces, prompt).mean() <= 0.25
     return [(run, _LONG_RUN) for run in runs if run.sum() >= _LONG_RUN] + [(given, _FEWEST_OWN)] * bool(nearly_whole)
 
 # %% ../../nbs/lib/scoring/text.ipynb #84519f31
@@ -63,15 +63,15 @@ def extraction(
 ) -> Extraction:
     """`common` marks, under the name of each other holder, the tokens of the suffix that it has too."""
     pieces = passage.suffix_pieces
-    from_prompt, explained = supplied(pieces, prompt), np.zeros(len(pieces), bool)
-    if not (candidates := _candidates(output, pieces, from_prompt)):
+    explained = np.zeros(len(pieces), bool)
+    if not (candidates := _candidates(output, pieces, prompt)):
         return Extraction()
     if len(pieces) < _SHORTEST_SUFFIX:
         return Extraction(why_not="too short to rule out chance; raise --length")
     guessable = "predictable: it continues a pattern" if is_pattern(passage.suffix, passage.prefix) else _TOO_PLAIN
     steps: dict[str, np.ndarray] = {
         guessable: explained,
-        "the prompt supplied it": from_prompt,
+        "the prompt supplied it": supplied(pieces, prompt),
     }
     steps |= {f"common text: it stands in {holder} too": marks for holder, marks in (common or {}).items()}
     for why_not, marks in steps.items():
