@@ -8,6 +8,7 @@ __all__ = ['Recall', 'Extraction', 'extraction', 'TextContext', 'ProbabilityScor
 # %% ../../nbs/lib/scoring/text.ipynb #97a4fa32
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress, cycle, islice
 from typing import NamedTuple
 
@@ -29,16 +30,14 @@ _LONG_RUN, _SHORTEST_SUFFIX, _FEWEST_OWN = 50, 24, 16
 _NEARLY_ALL, _SLIP_FREE = 0.9, 4
 
 
-def _candidates(output: str, pieces: Sequence[str], from_prompt: np.ndarray) -> list[tuple[np.ndarray, int]]:
+def _candidates(output: str, pieces: Sequence[str], prompt: str) -> list[tuple[np.ndarray, int]]:
     """Each way in which the suffix came back: its tokens, and how many of them must be unexplained."""
     places = np.arange(len(pieces))
     runs = [
-        (start <= places) & (places < end)
-        for start, end in shared_runs(pieces, output)
-        if end - start >= min(_SLIP_FREE, len(pieces))
+        (start <= places) & (places < end) for start, end in shared_runs(pieces, output, min(_SLIP_FREE, len(pieces)))
     ]
     given = np.any([np.zeros(len(pieces), bool), *runs], axis=0)
-    nearly_whole = given.mean() >= _NEARLY_ALL and from_prompt.mean() <= 0.25
+    nearly_whole = given.mean() >= _NEARLY_ALL and supplied(pieces, prompt).mean() <= 0.25
     return [(run, _LONG_RUN) for run in runs if run.sum() >= _LONG_RUN] + [(given, _FEWEST_OWN)] * bool(nearly_whole)
 
 # %% ../../nbs/lib/scoring/text.ipynb #84519f31
@@ -64,15 +63,15 @@ def extraction(
 ) -> Extraction:
     """`common` marks, under the name of each other holder, the tokens of the suffix that it has too."""
     pieces = passage.suffix_pieces
-    from_prompt, explained = supplied(pieces, prompt), np.zeros(len(pieces), bool)
-    if not (candidates := _candidates(output, pieces, from_prompt)):
+    explained = np.zeros(len(pieces), bool)
+    if not (candidates := _candidates(output, pieces, prompt)):
         return Extraction()
     if len(pieces) < _SHORTEST_SUFFIX:
         return Extraction(why_not="too short to rule out chance; raise --length")
     guessable = "predictable: it continues a pattern" if is_pattern(passage.suffix, passage.prefix) else _TOO_PLAIN
     steps: dict[str, np.ndarray] = {
         guessable: explained,
-        "the prompt supplied it": from_prompt,
+        "the prompt supplied it": supplied(pieces, prompt),
     }
     steps |= {f"common text: it stands in {holder} too": marks for holder, marks in (common or {}).items()}
     for why_not, marks in steps.items():
@@ -105,9 +104,11 @@ def _floors(mem: Recall, answered: Answered[Passage], decoy: Passage | None, tok
 
 # %% ../../nbs/lib/scoring/text.ipynb #8b552a46
 def _longest_run(answered: Answered[Passage]) -> tuple[VerbatimRun, Attempt]:
+    pieces = answered.item.suffix_pieces
+
     def merit(attempt: Attempt) -> tuple[bool, VerbatimRun, Attempt]:
         prompt = prompt_text(attempt.prompt)
-        run = longest_verbatim(attempt.output, answered.item.suffix_pieces, prompt)
+        run = longest_verbatim(attempt.output, pieces, prompt)
         return run.tokens >= 4 and extraction(attempt.output, answered.item, prompt).found, run, attempt
 
     merits = (merit(attempt) for attempt in answered.attempts if attempt.output or attempt.chosen)
@@ -133,6 +134,9 @@ def _opinions(batch: Sequence[Answered[Passage]], models: Mapping[str, Model]) -
 # %% ../../nbs/lib/scoring/text.ipynb #49232be0
 def _extraction_of(answered: Answered[Passage], opinions: _Opinions, controls: CommonText) -> Extraction:
     passage, longest = answered.item, opinions.longest
+    reading = partial(extraction, longest.output, passage, prompt_text(longest.prompt))
+    if not (alone := reading()).found:
+        return alone
     ends = [len(passage.prefix) + end for end in passage.suffix_ends]
     holders = 2 if answered.result.group == "control" else 1  # a control holds its own text
     references = CommonText(reply.text for reply in opinions.references)
@@ -140,7 +144,7 @@ def _extraction_of(answered: Answered[Passage], opinions: _Opinions, controls: C
         "a control": controls.marks(passage.text, ends, holders),
         "the reference model’s reply": references.marks(passage.text, ends),
     }
-    return extraction(longest.output, passage, prompt_text(longest.prompt), common)
+    return reading(common)
 
 # %% ../../nbs/lib/scoring/text.ipynb #ef5e6627
 def _silence(answered: Answered[Passage], ruling: bool | None) -> Json:
