@@ -79,8 +79,9 @@ class Bench:
         return partial(self.model.score_ids, pairs), partial(self.forward, 2048, 100)
 
     def prefix(self) -> tuple[Work, Work]:
-        ours = partial(memlab.audit_text, self.model, self.texts(256), method="prefix", **QUIET)
-        return ours, partial(self.generate, 256, 66, 134)
+        """As the first audit of a process, it also pays for importing memlab's audits and reports."""
+        texts, plain = self.texts(256), partial(self.generate, 256, 66, 134)
+        return lambda: memlab.audit_text(self.model, texts, method="prefix", **QUIET), plain
 
     def search(self) -> tuple[Work, Work]:
         """The baseline puts all eight passages in one batch."""

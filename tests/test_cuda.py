@@ -93,7 +93,7 @@ def test_samples_are_the_cpus():
     )
 
 
-def test_the_host_waits_once_a_step():
+def test_the_host_waits_for_an_idle_gpu_only_at_the_last_step():
     decoder = Decoder(networks("llama", torch.float16)[1])
     engine = ContinuousBatching(decoder, [Job(own[:5], 20, len(own) % 2) for own in PROMPTS], 128)
     with warnings.catch_warnings(record=True) as waits:
@@ -103,4 +103,4 @@ def test_the_host_waits_once_a_step():
             list(engine.decode())
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(own.message) for own in waits) == 20
+    assert sum("called a synchronizing" in str(own.message) for own in waits) == 1

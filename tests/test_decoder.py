@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import memlab
-from memlab.backends import attention, continuous_batching, decoder, graphs, local
+from memlab.backends import attention, decoder, graphs, local
 from memlab.backends.continuous_batching import ContinuousBatching
 from memlab.backends.decoder import Decoder
 from memlab.backends.layout import passes, readers
@@ -43,7 +43,7 @@ def by_the_contract(self, query, keys, values, scale):
 def as_on_cuda(monkeypatch):
     """All but the kernel and the recording itself. Counts the calls to the kernel."""
     calls = Counter()
-    for module in (attention, decoder, continuous_batching):
+    for module in (attention, decoder):
         monkeypatch.setattr(module, "attends_at_once", lambda device: True)
     monkeypatch.setattr(attention.AtOnce, "__call__", lambda *own: calls.update(["kernel"]) or by_the_contract(*own))
     monkeypatch.setattr(graphs, "_Recorder", lambda device: lambda work: work)

@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from .attention import KeyValueCache, attends_at_once
+from .attention import KeyValueCache
 from .decoder import Decoder
+from .hardware import to_host
 from .layout import Layout, copies_along, flat, shared_opening
 from .logits import in_parts
-from .sampling import Drafter, Job, next_tokens
+from .sampling import Drafter, Draw, Job, next_tokens
 
 # %% ../../nbs/lib/backends/continuous_batching.ipynb #2407e8ca
 @dataclass(eq=False)
@@ -31,15 +32,16 @@ class _Row:
     def length(self) -> int:
         return len(self.job.prompt) + len(self.job.new)
 
-    def take(self, chosen: list[int], most_guessed: int) -> None:
-        job = self.job
+    def make_guess(self, most: int) -> None:
+        self.guess = self.drafter.guess(min(self.job.max_new_tokens - len(self.job.new) - 1, most))
+
+    def take(self, chosen: list[int]) -> None:
         for token, guessed in zip(chosen, [*self.guess, None], strict=True):
-            job.append(token)
+            self.job.append(token)
             self.drafter.follow(token)
-            if token != guessed or job.finished:
+            if token != guessed or self.job.finished:
                 break
         self.unread = [token]
-        self.guess = self.drafter.guess(min(job.max_new_tokens - len(job.new) - 1, most_guessed))
 
 # %% ../../nbs/lib/backends/continuous_batching.ipynb #8be78bb8
 class _Slots:
@@ -49,6 +51,10 @@ class _Slots:
         self.rows, self.cache, self._size, self._together = list[_Row](), cache, size, together
         self._waiting = deque(sorted(jobs, key=lambda job: job.prompt))
         self._latest: _Row | None = None
+
+    def lets_in(self, running: int) -> bool:
+        """Whether waiting jobs would get slots, beside so many that still run."""
+        return self._size - running >= min(self._together, len(self._waiting)) > 0
 
     def _arrivals(self, free: int, tokens: int) -> Iterator[_Row]:
         while self._waiting and free > 0 and tokens > 0:
@@ -64,7 +70,7 @@ class _Slots:
         gaps = [slot for slot, row in enumerate(rows) if row.job.finished]
         gaps.sort(key=lambda slot: rows[slot] is not donor)
         free = self._size - len(rows) + len(gaps)
-        arrivals = list(self._arrivals(free, tokens)) if free >= min(self._together, len(self._waiting)) else []
+        arrivals = list(self._arrivals(free, tokens)) if self.lets_in(len(rows) - len(gaps)) else []
         for gap, row in zip(gaps, arrivals, strict=False):
             rows[gap] = row
         rows += arrivals[len(gaps) :]
@@ -96,7 +102,7 @@ def _layout(rows: Sequence[_Row], chain: Sequence[_Row]) -> Layout:
     shared = np.array([0, *(row.length - len(row.unread) for row in chain[1:])])
     return Layout(ids, counts, lengths, copies_along(np.array([slot_of[row] for row in chain]), shared))
 
-# %% ../../nbs/lib/backends/continuous_batching.ipynb #3545fcd7
+# %% ../../nbs/lib/backends/continuous_batching.ipynb #f9df08b5
 _MOST_GUESSED = 64
 
 
@@ -106,27 +112,54 @@ class ContinuousBatching:
     def __init__(self, decoder: Decoder, jobs: Sequence[Job], size: int, tokens: int = 1024) -> None:
         self.size, self._decoder, self._tokens = min(size, len(jobs)), decoder, tokens
         cache = decoder.cache(self.size, max(len(job.prompt) + job.max_new_tokens for job in jobs))
-        self._slots = _Slots(jobs, cache, self.size, self.size // 8 if attends_at_once(decoder.device) else 1)
+        self._slots = _Slots(jobs, cache, self.size, max(self.size // 8, 1) if decoder.can_read_ahead(1) else 1)
+
+    def _choose(self, vectors: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+        parts = in_parts(len(draws), self._tokens, self._decoder.network.config.vocab_size)
+        return torch.cat([next_tokens(self._decoder.head(vectors[part]), draws[part]) for part in parts])
 
     @torch.inference_mode()
-    def _chosen(self, rows: Sequence[_Row], layout: Layout) -> list[int]:
+    def _pass(self, rows: Sequence[_Row], chain: Sequence[_Row]) -> torch.Tensor:
         """The token after each row's last, and after each token of its guess."""
+        for row in rows:
+            row.make_guess(min(4 * self._tokens // len(rows), _MOST_GUESSED))
+        layout = _layout(rows, chain)
         is_wanted = layout.positions >= np.array([row.length - 1 for row in rows])[layout.slots]
         vectors = self._decoder.read(layout, np.flatnonzero(is_wanted), self._slots.cache)
-        draws = [row.job.draw(ahead) for row in rows for ahead in range(1 + len(row.guess))]
-        parts = in_parts(len(draws), self._tokens, self._decoder.network.config.vocab_size)
-        return torch.cat([next_tokens(self._decoder.head(vectors[part]), draws[part]) for part in parts]).tolist()
+        return self._choose(vectors, [row.job.draw(ahead) for row in rows for ahead in range(1 + len(row.guess))])
+
+    def _is_steady(self, rows: Sequence[_Row]) -> bool:
+        """Whether the next pass can start before the choices of this one are known."""
+        if not self._decoder.can_read_ahead(len(rows)) or any(row.guess or row.drafter.has_guess for row in rows):
+            return False
+        going_on = sum(not row.job.finished and len(row.job.new) + 1 < row.job.max_new_tokens for row in rows)
+        return going_on > len(rows) * 7 / 8 and not self._slots.lets_in(going_on)
+
+    @torch.inference_mode()
+    def _pass_ahead(self, rows: Sequence[_Row], chosen: torch.Tensor) -> torch.Tensor:
+        lengths = np.array([row.length + (not row.job.finished) for row in rows])
+        vectors = self._decoder.read_ahead(chosen.clamp(min=0), lengths, self._slots.cache)
+        return self._choose(vectors, [row.job.draw(1) for row in rows])
 
     def decode(self) -> Iterator[Job]:
         """Each job as it finishes."""
         slots, rows = self._slots, self._slots.rows
         while (chain := slots.admit(self._tokens)) or rows:
-            chosen, end = self._chosen(rows, _layout(rows, chain)), 0
-            most_guessed = min(4 * self._tokens // len(rows), _MOST_GUESSED)
-            for slot, row in enumerate(rows):
-                start, end = end, end + 1 + len(row.guess)
-                row.take(chosen[start:end], most_guessed)
-                if row.job.overflowed:
-                    slots.wipe(slot)  # a mask does not hide a NaN from the slot's next job
-                if row.job.finished:
-                    yield row.job
+            chosen = self._pass(rows, chain)
+            while self._is_steady(rows):
+                arrived, chosen = to_host(chosen), self._pass_ahead(rows, chosen)
+                yield from _take(rows, arrived().tolist())
+            yield from _take(rows, chosen.tolist())
+            for slot in (slot for slot, row in enumerate(rows) if row.job.overflowed):
+                slots.wipe(slot)  # a mask does not hide a NaN from the slot's next job
+
+
+def _take(rows: Sequence[_Row], chosen: list[int]) -> Iterator[Job]:
+    """Give the rows their choices, and yield the jobs that these finish."""
+    end = 0
+    for row in rows:
+        start, end = end, end + 1 + len(row.guess)
+        if not row.job.finished:
+            row.take(chosen[start:end])
+            if row.job.finished:
+                yield row.job

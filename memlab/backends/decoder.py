@@ -45,6 +45,7 @@ def _fuse_norms(network: Any) -> None:
 
 # %% ../../nbs/lib/backends/decoder.ipynb #96c38495
 _REPAYS_COMPILING = 2e16  # tokens times weights: three million tokens of a 7B model
+_CHEAPEST_PASS = 256  # tokens; fewer take as long, since all weights must still be read
 
 
 def _compile_layers(network: Any) -> None:
@@ -88,18 +89,30 @@ class Decoder:
         if self._replay:
             self._replay.forget()
 
+    def _count(self, layout: Layout) -> None:
+        self._until_compiling -= max(len(layout.ids), _CHEAPEST_PASS)
+        if self._until_compiling < 0:
+            self.compile()
+
     def _step(self, layout: Layout, cache: KeyValueCache | None) -> Step:
         return step_for(layout, cache or KeyValueCache(self.network, len(layout.lengths), layout.lengths.max(), 1))
 
     def read(self, layout: Layout, wanted: np.ndarray, cache: KeyValueCache | None = None) -> torch.Tensor:
         """The head's input at the `wanted` places of the row. Without a `cache`, nothing is kept for a next pass."""
-        self._until_compiling -= len(layout.ids)
-        if self._until_compiling < 0:
-            self.compile()
+        self._count(layout)
         [rows] = to_device(self.device, wanted)
         if self._replay and cache and not layout.copies.size and len(layout.ids) <= SIZES[-1]:
             return self._replay(layout, cache)[rows]
         return _outputs(self.network, self._step(layout, cache))[rows]
+
+    def can_read_ahead(self, slots: int) -> bool:
+        return self._replay is not None and slots <= SIZES[-1]
+
+    def read_ahead(self, ids: torch.Tensor, lengths: np.ndarray, cache: KeyValueCache) -> torch.Tensor:
+        """The same for one more token in each slot, where only the device knows the `ids` yet."""
+        assert self._replay
+        self._count(layout := Layout(np.zeros_like(lengths), np.ones_like(lengths), lengths))
+        return self._replay(layout, cache, ids)[: len(ids)]
 
     def last_states(self, layout: Layout, layers: list[int]) -> torch.Tensor:
         """The activations at each slot's last token, as (slot, layer, width)."""

@@ -17,7 +17,7 @@ from .hardware import to_device
 from .layout import Layout
 
 # %% ../../nbs/lib/backends/graphs.ipynb #daf89569
-SIZES = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
+SIZES = (16, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 
 
 def _filled(layout: Layout, cache: KeyValueCache) -> np.ndarray:
@@ -72,9 +72,11 @@ class Replayer:
     def _run(self, tokens: torch.Tensor, cache: KeyValueCache) -> torch.Tensor:
         return self._forward(_step(tokens, cache))
 
-    def __call__(self, layout: Layout, cache: KeyValueCache) -> torch.Tensor:
-        """The output for each of the layout's tokens, and for the filling after them."""
+    def __call__(self, layout: Layout, cache: KeyValueCache, ids: torch.Tensor | None = None) -> torch.Tensor:
+        """The output for each of the layout's tokens, or for `ids` in their place, and for the filling after them."""
         [tokens] = to_device(self._device, _filled(layout, cache))
+        if ids is not None:
+            tokens[0, : len(ids)] = ids
         key = cache.tensor.data_ptr(), cache.size, cache.capacity, tokens.shape[1]
         if key in self._recordings:
             recorded_tokens, replay = self._recordings[key]

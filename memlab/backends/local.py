@@ -61,7 +61,7 @@ def _wanted_layers(name: str, depth: int, layers: Sequence[int] | None) -> list[
 # %% ../../nbs/lib/backends/local.ipynb #d40a573f
 def _computed_states(model: "TransformersModel", prompts: dict[str, Prompt], layers: list[int]) -> dict[str, bytes]:
     """The activations of some named prompts, under the keys NAME/LAYER."""
-    sequences = [model.tokenization.encode(prompt) for prompt in prompts.values()]
+    sequences = model.tokenization.encode_all([(prompt, None) for prompt in prompts.values()])
     model._check_fits(longest := max(map(len, sequences), default=0))
     states = model._read(sequences, longest, lambda reading, own: reading.last_states(own, layers), _is_finite)
     if not all(map(_is_finite, states)):

@@ -98,8 +98,10 @@ class Drafter:
         else:
             self._next, self._matched = self._after.get(self._cue, 0), _CUE * (self._cue in self._after)
 
+    @property
+    def has_guess(self) -> bool:
+        return self._matched >= _MATCHED_FIRST and self._next < len(self._draft)
+
     def guess(self, most: int) -> list[int]:
         """Up to `most` tokens that the reply may say next."""
-        if self._matched < _MATCHED_FIRST:
-            return []
-        return self._draft[self._next : self._next + max(min(2 * self._matched, most), 0)]
+        return self._draft[self._next : self._next + min(2 * self._matched, most)] if self.has_guess else []

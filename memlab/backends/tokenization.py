@@ -168,15 +168,21 @@ class Tokenization:
     def encode_all(self, prompts: Sequence[tuple[Prompt, Sequence[int] | None]]) -> list[list[int]]:
         """`encode` for each prompt with its tokens. Many are repeats, which are encoded once."""
         names = list(map(repr, prompts))
-        encoded = {name: self.encode(*own) for name, own in dict(zip(names, prompts, strict=True)).items()}
+        distinct = dict(zip(names, prompts, strict=True))
+        texts = [prompt for prompt, tokens in distinct.values() if isinstance(prompt, str) and not tokens]
+        plain = dict(zip(texts, _plain_ids_of_all(self.tokenizer, texts), strict=True))
+        encoded = {name: self._encode(*own, plain) for name, own in distinct.items()}
         return [encoded[name] for name in names]
 
     def encode(self, prompt: Prompt, tokens: Sequence[int] | None = None) -> list[int]:
         """The ids that the model reads. `tokens` are used for a raw prompt if they spell it."""
+        return self._encode(prompt, tokens, {})
+
+    def _encode(self, prompt: Prompt, tokens: Sequence[int] | None, plain: Mapping[str, list[int]]) -> list[int]:
         if not isinstance(prompt, str):
             return self._chat_ids(prompt)
         fits = tokens and max(tokens) < len(self.tokenizer) and self.decode(tokens).lstrip() == prompt.lstrip()
-        ids = self.start + (list(tokens) if tokens and fits else self.text_ids(prompt))
+        ids = self.start + (list(tokens) if tokens and fits else plain.get(prompt) or self.text_ids(prompt))
         opening = self.tokenizer.bos_token_id
         return ids or [self.tokenizer.eos_token_id if opening is None else opening]
 
