@@ -58,10 +58,10 @@ def _fit_normaliser(pairs: np.ndarray, groups: np.ndarray) -> _Normaliser:
 def _as_columns(by_layer: Sequence[np.ndarray], device: torch.device | str) -> torch.Tensor:
     """From each layer's (statement, side, width) to (layer, width + 1, side × statement)."""
     statements, sides, width = by_layer[0].shape
-    columns = torch.ones(len(by_layer), width + 1, sides, statements, device=device)
+    columns = torch.ones(len(by_layer), width + 1, sides * statements, device=device)
     for own, pairs in zip(columns, by_layer, strict=True):
-        own[:-1] = torch.as_tensor(pairs, dtype=torch.float32, device=device).permute(2, 1, 0)
-    return columns.flatten(2)
+        own[:-1] = torch.cat(torch.as_tensor(pairs, dtype=torch.float32, device=device).unbind(1)).T
+    return columns
 
 # %% ../../../nbs/lib/methods/table/probe.ipynb #fe61e95c
 def _train_restarts(columns: torch.Tensor, restarts: int, epochs: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
