@@ -4,11 +4,12 @@ python benchmarks/precision.py MODEL [--passages 16]
 
 The text is this repository's LICENSE, cut into passages of 50 + 50 tokens. `reading` scores them, and `writing` decodes
 the second halves with no draft. `drafted` decodes, with drafts, those that come back whole, and then all the others.
-`--emulated` rounds as `mixed` and `int8` do, on a processor without their instructions. It shows recall, and not speed.
+`--emulated` rounds as each precision does, on a processor without its instructions. It shows recall, and not speed.
+Each precision is compared with the first. `--audit` times whole audits instead, of the lab's "train" documents, which
+the model may have been planted with, and of its controls.
 """
 
 import argparse
-import copy
 import gc
 import json
 import resource
@@ -22,7 +23,7 @@ import numpy as np
 import torch
 
 import memlab
-from memlab.backends.linear import LOWERED, SAMPLE, compact_layers, drift
+from memlab.backends.linear import LOWERED, SAMPLE, drift
 
 LICENCE = Path(__file__).parents[1] / "LICENSE"
 Passage = tuple[list[int], list[int]]
@@ -59,18 +60,29 @@ def int8_layer(layer: torch.nn.Linear, emulated: bool) -> Callable:
     return forward
 
 
-def emulated_bfloat16(layer: torch.nn.Linear) -> Callable:
-    [product] = compact_layers(copy.deepcopy(layer).bfloat16().float()).values()
-    return lambda inputs: product(inputs.bfloat16().float()).bfloat16().float()
+@torch.no_grad()
+def emulated_layer(layer: torch.nn.Linear, dtype: torch.dtype, is_head: bool) -> Callable:
+    """Inputs and outputs are rounded and sums are not, as on a GPU. The head's outputs stay in float32."""
+    bias = None if layer.bias is None else layer.bias.to(dtype).float()
+    weight = torch.ops.quantized.linear_prepack_fp16(layer.weight.to(dtype).float(), bias)
+
+    def forward(inputs: torch.Tensor) -> torch.Tensor:
+        product = torch.ops.quantized.linear_dynamic_fp16(inputs.to(dtype).float(), weight)
+        return product if is_head else product.to(dtype).to(inputs.dtype)
+
+    return forward
 
 
 def load(name: str, precision: str, emulated: bool) -> Any:
-    is_ours = precision != "int8" and not (emulated and precision == "mixed")
-    model = memlab.load_model(name, dtype=precision if is_ours else "float32", cache=False)
-    if not is_ours:
-        lowered = partial(int8_layer, emulated=emulated) if precision == "int8" else emulated_bfloat16
-        layers = model.network.named_modules()
-        model._lowered = {name: lowered(layer) for name, layer in layers if name.rpartition(".")[2] in LOWERED}
+    is_partly = precision == "int8" or (emulated and precision == "mixed")
+    model = memlab.load_model(name, device="cpu", dtype="float32" if is_partly else precision, cache=False)
+    if is_partly or (emulated and precision != "float32"):
+        head, dtype = model.network.get_output_embeddings(), torch.bfloat16 if is_partly else model.dtype
+        model.networks.lowered = {
+            name: int8_layer(layer, emulated) if precision == "int8" else emulated_layer(layer, dtype, layer is head)
+            for name, layer in model.network.named_modules()
+            if type(layer) is torch.nn.Linear and (not is_partly or name.rpartition(".")[2] in LOWERED)
+        }
     return model
 
 
@@ -80,19 +92,38 @@ def write(model: Any, passages: list[Passage], drafted: bool = False) -> list[st
     return [reply.text for reply in model.complete(requests)]
 
 
-def measure(model: Any, passages: list[Passage]) -> tuple[dict, list[str]]:
-    model.generate("Load the weights.", 2), model.score_ids([passages[0]])
+def measure(model: Any, passages: list[Passage]) -> tuple[dict, dict[str, np.ndarray]]:
+    """Its figures, and what it found in each passage."""
     scores, reading = timed(lambda: model.score_ids(passages))
     replies, writing = timed(lambda: write(model, passages))
     truths = (model.tokenization.decode(after, after=before) for before, after in passages)
     mem = np.mean([memlab.rouge_l(reply, truth) for reply, truth in zip(replies, truths, strict=True)])
-    extractable = sum(own.top_k_logprobs.sum() >= np.log(0.001) for own in scores)
-    return {
-        "reading_seconds": reading,
-        "writing_seconds": writing,
-        "mem": mem,
-        "extractable": int(extractable),
-    }, replies
+    found = {
+        "extractable": np.array([own.top_k_logprobs.sum() >= np.log(0.001) for own in scores]),
+        "recited": np.array([own.greedy.all() for own in scores]),
+        "logprobs": np.array([own.logprobs for own in scores]),
+        "replies": np.array(replies),
+    }
+    return {"reading_seconds": reading, "writing_seconds": writing, "mem": mem}, found
+
+
+def compared(found: dict[str, np.ndarray], first: dict[str, np.ndarray]) -> dict:
+    counts = {
+        kind: f"{found[kind].sum()}, with {(found[kind] & first[kind]).sum()} of the first's {first[kind].sum()}"
+        for kind in ("extractable", "recited")
+    }
+    change = np.abs(found["logprobs"] - first["logprobs"]).mean()
+    return counts | {"change": change, "same_replies": int((found["replies"] == first["replies"]).sum())}
+
+
+def whole_audits(model: Any, count: int) -> dict:
+    found = {}
+    for part in ("train", "control"):
+        audit = partial(memlab.audit_text, model, memlab.lab_corpus(part)[:count], None, "prefix", length=100)
+        run, seconds = timed(partial(audit, check=False, progress=False))
+        found[part] = {"passages": len(run.items), "extracted": int(run.items.verdict.eq("extracted").sum())}
+        found[part]["seconds"] = seconds
+    return found
 
 
 def drafts(model: Any, passages: list[Passage], replies: list[str]) -> dict:
@@ -110,17 +141,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--passages", type=int, default=16)
-    parser.add_argument("--precisions", nargs="+", default=["float32", "mixed", "int8", "bfloat16"])
+    parser.add_argument("--precisions", nargs="+", default=["float32", "mixed", "int8", "float16", "bfloat16"])
     parser.add_argument("--drafted", action="store_true")
     parser.add_argument("--emulated", action="store_true")
-    arguments = parser.parse_args()
+    parser.add_argument("--audit", action="store_true")
+    arguments, first = parser.parse_args(), None
     for precision in arguments.precisions:
         model = load(arguments.model, precision, arguments.emulated)
-        result, replies = measure(model, passages := licence_passages(model.tokenizer, arguments.passages))
-        if model._lowered:
-            result["drift"] = drift(model.network, model._scoring_network, model.tokenization.encode(SAMPLE))
-        if arguments.drafted and precision == "float32":
-            result["drafted"] = drafts(model, passages, replies)
+        if arguments.audit:
+            whole_audits(model, 1)  # this loads the weights and the libraries
+            result = whole_audits(model, arguments.passages)
+        else:
+            model.generate("Load the weights.", 2)
+            result, found = measure(model, passages := licence_passages(model.tokenizer, arguments.passages))
+            result |= compared(found, first := first or found)
+            if arguments.drafted and precision == "float32":
+                result["drafted"] = drafts(model, passages, found["replies"])
+        if model.networks.lowered and model.dtype == torch.float32:
+            result["drift"] = drift(model.network, model.networks.plain, model.tokenization.encode(SAMPLE))
         result["peak_gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         print(json.dumps({"precision": precision} | result), flush=True)
         del model

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import HashingVectorizer
+from threadpoolctl import threadpool_limits
 
 from ...backends.protocol import Model
 from ...core.attempts import Attempt, Json, Result
@@ -71,7 +72,8 @@ _NGRAMS = HashingVectorizer(analyzer="char", ngram_range=(1, 4), n_features=2**1
 
 
 def _linear_fit(features: Any, labels: np.ndarray, strength: float) -> list[float]:
-    fitted = logistic_regression(strength, max_iter=1000).fit(features, labels)
+    with threadpool_limits(1):  # numpy's threads and scipy's take turns here, and each would wait for the other's
+        fitted = logistic_regression(strength, max_iter=1000).fit(features, labels)
     return [*fitted.coef_[0].round(6).tolist(), float(fitted.intercept_[0])]
 
 
