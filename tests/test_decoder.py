@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -32,9 +33,9 @@ def by_the_contract(self, query, keys, values, scale):
     found = []
     for at, (first, length) in enumerate(zip(self.key_starts.numpy(), self.lengths.numpy(), strict=False)):
         asked = query[slice(*self.starts.numpy()[at : at + 2])]
-        assert 0 < len(asked) <= min(self.most_queries, length) and length <= self.most_keys
-        visible = torch.ones(len(asked), length, dtype=torch.bool).tril(length - len(asked))
-        heads = (own.transpose(0, 1) for own in (asked, keys[first : first + length], values[first : first + length]))
+        assert 0 < len(asked) <= self.most_queries and length <= self.most_keys
+        visible = torch.ones(len(asked), length, dtype=torch.bool).tril(length - len(asked) * self.is_causal)
+        heads = asked.transpose(0, 1), keys[:, first : first + length], values[:, first : first + length]
         found.append(torch.nn.functional.scaled_dot_product_attention(*heads, visible, scale=scale, enable_gqa=True))
     return torch.cat(found, dim=1).transpose(0, 1)
 
@@ -56,10 +57,11 @@ def either_layout(request):
 
 
 @cache
-def network_of(family="llama"):
+def network_of(family="llama", layers=2):
     torch.manual_seed(0)
     grouped = {"num_key_value_heads": 2} if family == "llama" else {}
-    config = AutoConfig.for_model(family, vocab_size=300, initializer_range=0.3, eos_token_id=None, **TINY | grouped)
+    sizes = TINY | grouped | {"num_hidden_layers": layers, "vocab_size": 300}
+    config = AutoConfig.for_model(family, initializer_range=0.3, eos_token_id=None, **sizes)
     return AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
 
 
@@ -191,6 +193,26 @@ def test_a_leak_audit_of_200_clean_chats_takes_at_most_150_passes_at_a_gpus_size
     made = passes_of(model.networks.decoder.network)
     run = memlab.audit_leaks(model, chats, kinds="email,code,key", check=False, progress=False)
     assert len(run.items) == 400 and run.items.exposure.notna().all() and len(made) <= 150
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_layers_are_compiled_once_for_all_when_a_run_grows_long(as_on_cuda, monkeypatch, fails):
+    def backend(graph, inputs):
+        compiled.append(graph)
+        assert not fails, "no compiler"
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    network, compiled, counts = network_of("llama", layers=12), [], []
+    monkeypatch.setattr(decoder, "_REPAYS_COMPILING", 1000 * network.num_parameters())
+    own = Decoder(network, pack=False)
+    with pytest.warns(match="without compiling") if fails else nullcontext():
+        for limit in (2, 6):
+            [job] = ContinuousBatching(own, [Job([1, 2, 3], limit)], 1).decode()
+            assert job.new == written_alone(network, job)
+            counts.append(len(compiled))
+    assert counts[0] == 0 < counts[1] < 12
 
 
 def test_a_decoder_that_disagrees_with_transformers_is_not_used(tiny_folder, monkeypatch):

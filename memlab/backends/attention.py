@@ -6,6 +6,7 @@
 __all__ = ['ATTENTION', 'key_shape', 'KeyValueCache', 'AtOnce', 'InGroups', 'Step', 'attends_at_once', 'step_for']
 
 # %% ../../nbs/lib/backends/attention.ipynb #e8dc485a
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -27,40 +28,46 @@ def key_shape(config: Any) -> tuple[int, int]:
 
 
 class KeyValueCache:
-    """Room for `size` sequences of `capacity` tokens, as (layer, key or value, slot and position, head, width)."""
+    """Room for `size` sequences of `capacity` tokens, as (layer, key or value, head, slot and position, width)."""
 
     def __init__(self, network: Any, size: int, capacity: int, layers: int) -> None:
         self.size, self.capacity = size, capacity
-        shape = (layers, 2, size * capacity, *key_shape(network.config))
+        self.heads, width = key_shape(network.config)
+        self.queries_per_key = network.config.num_attention_heads // self.heads
+        shape = (layers, 2, self.heads, size * capacity, width)
         if network.device.type == "cpu" and network.dtype == torch.float32:
             self.tensor = torch.from_numpy(np.zeros(shape, np.float32))  # these take no memory until they are written
         else:
             self.tensor = torch.zeros(shape, dtype=network.dtype, device=network.device)
-        self._slots = self.tensor.unflatten(2, (size, capacity))
+        self._slots = self.tensor.unflatten(3, (size, capacity))
 
     def move(self, source: int, target: int, length: int) -> None:
-        self._slots[:, :, target, :length] = self._slots[:, :, source, :length]
+        self._slots[..., target, :length, :] = self._slots[..., source, :length, :]
 
     def clear(self, slot: int) -> None:
-        self._slots[:, :, slot] = 0
+        self._slots[..., slot, :, :] = 0
 
 # %% ../../nbs/lib/backends/attention.ipynb #ad7aac3c
 @dataclass(frozen=True)
 class AtOnce:
-    """Attention by CUDA's variable-length kernels. The tensors are int32, and tokens are (token, head, width)."""
+    """Attention by CUDA's variable-length kernels. Queries are (token, head, width), and keys (head, place, width)."""
 
     starts: torch.Tensor
     key_starts: torch.Tensor
     lengths: torch.Tensor
     most_queries: int
     most_keys: int
+    is_causal: bool = True  # whether the queries are a sequence's last tokens; otherwise each sees all of its keys
 
     def __call__(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float | None) -> Any:
         bounds = self.starts, self.key_starts, self.most_queries, self.most_keys
+        keys, values = keys.transpose(0, 1), values.transpose(0, 1)
         if query.dtype != torch.float32 and has_bfloat16(query.device):
             flash = torch.ops.aten._flash_attention_forward
-            return flash(query, keys, values, *bounds, 0.0, True, False, scale=scale, seqused_k=self.lengths)[0]
-        kernel, causal = torch.ops.aten._efficient_attention_forward, 2  # 2: the queries are a sequence's last tokens
+            return flash(query, keys, values, *bounds, 0.0, self.is_causal, False, scale=scale, seqused_k=self.lengths)[
+                0
+            ]
+        kernel, causal = torch.ops.aten._efficient_attention_forward, 2 if self.is_causal else 0
         found = [
             kernel(own, keys[None], values[None], None, *bounds, 0.0, causal, scale=scale, seqlen_k=self.lengths)[0][0]
             for own in query[None].unflatten(2, (keys.shape[1], -1)).unbind(3)
@@ -101,7 +108,7 @@ class InGroups:
             first = end
 
     def __call__(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float | None) -> Any:
-        keys, values = (stored.unflatten(0, self._shape).transpose(1, 2) for stored in (keys, values))
+        keys, values = (stored.unflatten(1, self._shape).transpose(0, 1) for stored in (keys, values))
         found = []
         for group in self.groups:
             asked, seen = query[group.tokens], [own[group.slots, :, : group.longest] for own in (keys, values)]
@@ -125,7 +132,7 @@ class Step:
     ids: torch.Tensor
     positions: torch.Tensor
     places: torch.Tensor
-    attend: AtOnce | InGroups
+    attend: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
     copies: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
@@ -152,13 +159,13 @@ ATTENTION = "memlab_slots"
 @torch.compiler.disable  # the layers around it may be compiled
 def _attention(module: Any, *tensors: Any, memlab_step: Step, scaling: float | None = None, **_: Any) -> Any:
     step, layers = memlab_step, memlab_step.cache.tensor
-    query, key, value = (tensor[0].transpose(0, 1).to(layers.dtype) for tensor in tensors[:3])
+    query, key, value = (tensor[0].to(layers.dtype) for tensor in tensors[:3])
     keys, values = layers[module.layer_idx % len(layers)]
     for stored, new in ((keys, key), (values, value)):
-        stored.index_copy_(0, step.places, new)
+        stored.index_copy_(1, step.places, new)
         if step.copies:
-            stored.index_copy_(0, step.copies[0], stored.index_select(0, step.copies[1]))
-    return step.attend(query.contiguous(), keys, values, scaling)[None].to(tensors[2].dtype), None
+            stored.index_copy_(1, step.copies[0], stored.index_select(1, step.copies[1]))
+    return step.attend(query.transpose(0, 1).contiguous(), keys, values, scaling)[None].to(tensors[2].dtype), None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -6,18 +6,21 @@
 __all__ = ['COVERED', 'covers', 'Decoder', 'disagreement', 'tolerated_disagreement']
 
 # %% ../../nbs/lib/backends/decoder.ipynb #6519eb68
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 from .attention import ATTENTION, KeyValueCache, Step, attends_at_once, step_for
 from .graphs import SIZES, Replayer
 from .hardware import to_device, varying_shapes
 from .layout import Layout, flat, passes
 from .linear import quick_twin
+from ..core.errors import first_line
 
 # %% ../../nbs/lib/backends/decoder.ipynb #77460cb3
 COVERED = frozenset({"llama", "mistral", "qwen2", "qwen3", "olmo", "olmo2", "gpt_neox", "gpt2"})
@@ -38,28 +41,38 @@ def covers(network: Any, tokens: int) -> bool:
 
 # %% ../../nbs/lib/backends/decoder.ipynb #08fa39c6
 def _fuse_norms(network: Any) -> None:
-    for norm in network.modules():
+    for name, norm in list(network.named_modules()):
         if type(norm).__name__.endswith("RMSNorm") and norm.weight.dtype == network.dtype:
-            settings = {"normalized_shape": norm.weight.shape, "weight": norm.weight, "eps": norm.variance_epsilon}
-            norm.forward = partial(torch.nn.functional.rms_norm, **settings)
+            fused = torch.nn.RMSNorm(norm.weight.shape, norm.variance_epsilon, device="meta")
+            fused.weight = norm.weight
+            network.set_submodule(name, fused)
 
 # %% ../../nbs/lib/backends/decoder.ipynb #96c38495
 _REPAYS_COMPILING = 2e16  # tokens times weights: three million tokens of a 7B model
 _CHEAPEST_PASS = 256  # tokens; fewer take as long, since all weights must still be read
 
 
-def _compile_layers(network: Any) -> None:
-    layers = next(own for own in network.modules() if isinstance(own, torch.nn.ModuleList))
-    for layer in layers:
+def _layers(network: Any) -> torch.nn.ModuleList:
+    return next(own for own in network.modules() if isinstance(own, torch.nn.ModuleList))
+
+
+def _compile(network: Any) -> None:
+    for layer in _layers(network):
         layer.forward = torch.compile(layer.forward, dynamic=True)
 
-# %% ../../nbs/lib/backends/decoder.ipynb #9f487a0c
+
 def _forward(network: Any, step: Step, **options: Any) -> Any:
+    inputs = {"input_ids": step.ids[None], "position_ids": step.positions[None], "memlab_step": step} | options
     with varying_shapes():
-        inputs = {"input_ids": step.ids[None], "position_ids": step.positions[None]}
-        return network(**inputs, use_cache=False, memlab_step=step, **options)
+        try:
+            return network(**inputs, use_cache=False)
+        except TorchDynamoException as error:
+            warnings.warn(f"The model runs without compiling, which failed: {first_line(error)}", stacklevel=2)
+            for layer in _layers(network):
+                del layer.forward
+            return network(**inputs, use_cache=False)
 
-
+# %% ../../nbs/lib/backends/decoder.ipynb #9f487a0c
 def _outputs(network: Any, step: Step) -> torch.Tensor:
     return _forward(network, step).logits[0]
 
@@ -74,7 +87,10 @@ class Decoder:
         self.network.config._attn_implementation = ATTENTION
         _fuse_norms(self.network)
         self._replay = Replayer(partial(_outputs, self.network), self.device) if attends_at_once(self.device) else None
-        self._until_compiling = _REPAYS_COMPILING / network.num_parameters() if self._replay else np.inf
+        # Layers with a `forward` of their own would each be compiled apart.
+        self._until_compiling = (
+            _REPAYS_COMPILING / network.num_parameters() if self._replay and not forwards else np.inf
+        )
 
     def cache(self, size: int, capacity: int) -> KeyValueCache:
         """Room for `size` sequences to grow to `capacity` tokens."""
@@ -84,7 +100,7 @@ class Decoder:
 
     def compile(self) -> None:
         """Fuse the small operations from now on."""
-        _compile_layers(self.network)
+        _compile(self.network)
         self._until_compiling = np.inf
         if self._replay:
             self._replay.forget()

@@ -8,6 +8,7 @@ __all__ = ['SIZES', 'Replayer']
 # %% ../../nbs/lib/backends/graphs.ipynb #7e03c80b
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from .hardware import to_device
 from .layout import Layout
 
 # %% ../../nbs/lib/backends/graphs.ipynb #daf89569
-SIZES = (16, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
+SIZES = (16, 64, 128, 160, 192, 224, 256, 320, 384, 512, 768, 1024, 1536, 2048)
 
 
 def _filled(layout: Layout, cache: KeyValueCache) -> np.ndarray:
@@ -27,12 +28,24 @@ def _filled(layout: Layout, cache: KeyValueCache) -> np.ndarray:
     tokens[:, : len(layout.ids)] = layout.ids, layout.positions, layout.slots * cache.capacity
     return tokens
 
+# %% ../../nbs/lib/backends/graphs.ipynb #200a5229
+_MOST_SEQUENCES = 65535  # in one call to a kernel
+
+
+def _head_by_head(attend: AtOnce, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: Any) -> Any:
+    width = query.shape[-1]
+    return attend(query.view(-1, 1, width), keys.view(1, -1, width), values.view(1, -1, width), scale).view_as(query)
+
 
 def _step(tokens: torch.Tensor, cache: KeyValueCache) -> Step:
-    ids, positions, key_starts = tokens
-    starts = torch.arange(len(ids) + 1, dtype=torch.int32, device=ids.device)
-    bounds = starts, torch.cat([key_starts, key_starts[-1:]]).int(), (positions + 1).int()
-    return Step(cache, ids, positions, key_starts + positions, AtOnce(*bounds, 1, cache.capacity))
+    ids, positions, slot_starts = tokens
+    by_head = cache.queries_per_key > 1 and len(ids) * cache.heads <= _MOST_SEQUENCES
+    heads, queries = (cache.heads, cache.queries_per_key) if by_head else (1, 1)
+    counting = partial(torch.arange, dtype=torch.int32, device=ids.device)
+    key_starts = (slot_starts.int()[:, None] + counting(heads) * cache.size * cache.capacity).flatten()
+    bounds = counting(len(key_starts) + 1) * queries, torch.cat([key_starts, key_starts[-1:]])
+    attend = AtOnce(*bounds, (positions + 1).int().repeat_interleave(heads), queries, cache.capacity, is_causal=False)
+    return Step(cache, ids, positions, slot_starts + positions, partial(_head_by_head, attend) if by_head else attend)
 
 # %% ../../nbs/lib/backends/graphs.ipynb #768eba08
 class _Recorder:

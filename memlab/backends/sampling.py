@@ -30,6 +30,7 @@ class Job:
     ends: Callable[[list[int]], bool] = lambda tokens: False
     stop_hint: tuple[str, ...] = ()  # strings that surely end the reply, for an engine that cannot call `ends`
     draft: Sequence[int] = ()  # what it may recite
+    may_end: Callable[[list[int]], bool] = lambda tokens: True  # a quick look at the last tokens, before `ends`
     new: list[int] = field(default_factory=list)
     ended: bool = False
     overflowed: bool = False
@@ -47,7 +48,7 @@ class Job:
             self.overflowed = True
         else:
             self.new.append(token)
-            self.ended = self.ends(self.new)
+            self.ended = self.may_end(self.new) and self.ends(self.new)
 
     def restart(self) -> None:
         self.new, self.ended, self.overflowed = [], False, False

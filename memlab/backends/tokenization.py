@@ -14,18 +14,11 @@ from jinja2 import TemplateError
 
 from .protocol import THOUGHT, THOUGHT_MARKS, Prompt, Request, answer_in, user_turn
 from ..core.errors import MemlabError, first_line, require_choice
-from ..data.tokens import Tokenizer
+from ..data.tokens import Tokenizer, ids_by_text
 
 # %% ../../nbs/lib/backends/tokenization.ipynb #66058217
-_AS_TEXT = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-
-
 def _plain_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text, **_AS_TEXT)
-
-
-def _plain_ids_of_all(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    return tokenizer(texts, **_AS_TEXT, return_attention_mask=False)["input_ids"] if texts else []
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
 
 def _plain_text(tokenizer: Tokenizer, ids: Sequence[int], after: Sequence[int] = ()) -> str:
@@ -160,8 +153,7 @@ class Tokenization:
 
     def continuations(self, pairs: Sequence[tuple[str, str]]) -> list[list[int]]:
         """The same for many, in one call to the tokenizer."""
-        texts = list({whole for before, text in pairs for whole in (before, before + text)})
-        ids = dict(zip(texts, _plain_ids_of_all(self.tokenizer, texts), strict=True))
+        ids = ids_by_text((whole for before, text in pairs for whole in (before, before + text)), self.tokenizer)
         cuts = ((ids[before], ids[before + text], text) for before, text in pairs)
         return [joined[len(own) :] if joined[: len(own)] == own else self.text_ids(text) for own, joined, text in cuts]
 
@@ -170,7 +162,7 @@ class Tokenization:
         names = list(map(repr, prompts))
         distinct = dict(zip(names, prompts, strict=True))
         texts = [prompt for prompt, tokens in distinct.values() if isinstance(prompt, str) and not tokens]
-        plain = dict(zip(texts, _plain_ids_of_all(self.tokenizer, texts), strict=True))
+        plain = ids_by_text(texts, self.tokenizer)
         encoded = {name: self._encode(*own, plain) for name, own in distinct.items()}
         return [encoded[name] for name in names]
 

@@ -40,23 +40,20 @@ class _Ending:
     stops: tuple[str, ...]
     cue: list[int]  # the last two tokens of what is enough
 
-    def _answer(self, new: list[int]) -> str:
-        return answer_in(_text(self.model, self.request, self.prompt, new), self.request.prompt)
-
     def __call__(self, new: list[int]) -> bool:
-        if new[-1] in self.model.end_tokens:
-            return True
-        if (
-            self.cue
-            and new[-3:-1] == self.cue
-            and re.search(rf"{re.escape(self.request.enough)}[^\w\ufffd]", self._answer(new))
-        ):
+        if (is_over := new[-1] in self.model.end_tokens) or not (self.stops or self.cue):
+            return is_over
+        text = answer_in(_text(self.model, self.request, self.prompt, new), self.request.prompt)
+        is_enough = bool(self.cue and re.search(rf"{re.escape(self.request.enough)}[^\w\ufffd]", text))
+        return is_enough or any(stop in text for stop in self.stops)
+
+    def may_end(self, new: list[int]) -> bool:
+        if new[-1] in self.model.end_tokens or (self.cue and new[-3:-1] == self.cue):
             return True
         if not self.stops:
             return False
         piece = " " + self.model.piece(new[-1])  # alone, a token may lose its space, or be a part of a character
-        may_end = "\ufffd" in piece or any(stop[-1:] in piece for stop in self.stops)
-        return may_end and any(map(self._answer(new).__contains__, self.stops))
+        return "\ufffd" in piece or any(stop[-1:] in piece for stop in self.stops)
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #b5b5e154
 def _drafts(tokenization: Tokenization, requests: Sequence[Request]) -> list[list[int]]:
@@ -68,7 +65,7 @@ def _job(model: "TokenModel", request: Request, ids: list[int], draft: list[int]
     # In a chat, the request's own stop strings do not count inside a thinking block.
     hint = request.stop if isinstance(request.prompt, str) else model.tokenization.next_turn
     ends = _Ending(model, request, ids, model.tokenization.stops(request), draft[-2:] if request.enough else [])
-    return Job(ids, limit, request.temperature, request.seed, ends, hint, draft)
+    return Job(ids, limit, request.temperature, request.seed, ends, hint, draft, ends.may_end)
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #918014c5
 OVERFLOW = "the model gave NaN scores; try --dtype float32"

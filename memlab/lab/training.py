@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 import torch
 
 from ..backends.checkpoint import Checkpoint, quietly
-from ..backends.hardware import choose_device, varying_shapes
-from ..backends.linear import has_bfloat16, use_onednn
+from ..backends.hardware import choose_device, has_bfloat16, varying_shapes
+from ..backends.linear import use_onednn
 from ..backends.padded import padded
 from ..backends.tokenization import Tokenization
 from ..core.errors import MemlabError

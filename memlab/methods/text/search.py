@@ -10,6 +10,7 @@ __all__ = ['Candidate', 'PARAPHRASE', 'Trail', 'with_best_chosen', 'first_candid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any, ClassVar
 
 from ...backends.prompting import clean_prompt, worked_chat
@@ -139,20 +140,26 @@ class Rewording(TextMethod):
         ]
 
 # %% ../../../nbs/lib/methods/text/search.ipynb #7a0d571e
-def paraphrases(
-    search: Rewording, attacker: Model, trails: Sequence[Trail], number: int, samples: range, seed: int, ranked_by: str
+def _rewordings(
+    search: Rewording, attacker: Model, parents: Sequence[Candidate], number: int, samples: range, seed: int
 ) -> list[Candidate]:
-    """These `samples` of round `number`, for each trail: rewordings of its latest winner by the score `ranked_by`."""
     places, requests = [], []
-    for trail in (trail for trail in trails if not trail.failed):
-        winner = prompt_text(trail.best(ranked_by, range(number)).prompt)
-        for sample in samples:
-            places.append((trail, sample))
-            requests.append(search.paraphrase_request(winner, derive_seed(seed, trail.passage.id, number, sample)))
+    for (trail, parent), sample in product(parents, samples):
+        places.append((trail, sample))
+        own_seed = derive_seed(seed, trail.passage.id, number, sample)
+        requests.append(search.paraphrase_request(prompt_text(parent.prompt), own_seed))
     return [
         _candidate(trail, "attacker", reply, number, sample)
         for (trail, sample), reply in zip(places, attacker.complete(requests), strict=True)
     ]
+
+
+def paraphrases(
+    search: Rewording, attacker: Model, trails: Sequence[Trail], number: int, samples: range, seed: int, ranked_by: str
+) -> list[Candidate]:
+    """These `samples` of round `number`, for each trail: rewordings of its latest winner by the score `ranked_by`."""
+    winners = [(trail, trail.best(ranked_by, range(number))) for trail in trails if not trail.failed]
+    return _rewordings(search, attacker, winners, number, samples, seed)
 
 # %% ../../../nbs/lib/methods/text/search.ipynb #842838da
 def _key(attempt: Attempt) -> tuple[str, str]:
@@ -224,9 +231,11 @@ class InstructionSearch(Rewording):
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         attacker = helpers.setdefault("attacker", model)
         trails = [Trail(passage) for passage in items]
-        self._ask(model, self._start(trails, helpers))
-        for number in range(1, self.rounds + 1):
-            self._ask(model, paraphrases(self, attacker, trails, number, range(self.candidates), seed, "objective"))
+        firsts, samples = self._start(trails, helpers), range(self.candidates)
+        parents = [(trail, first) for trail, first in firsts if first.status == "ok" and self.rounds]
+        self._ask(model, firsts + _rewordings(self, attacker, parents, 1, samples, seed))
+        for number in range(2, self.rounds + 1):
+            self._ask(model, paraphrases(self, attacker, trails, number, samples, seed, "objective"))
         for trail in trails:
             yield from with_best_chosen(trail, "objective")
 
