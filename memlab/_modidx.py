@@ -961,6 +961,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'memlab/backends/vllm.py'),
                                       'memlab.backends.vllm.VLLMModel.identity': ( 'lib/backends/vllm.html#vllmmodel.identity',
                                                                                    'memlab/backends/vllm.py'),
+                                      'memlab.backends.vllm.VLLMModel.items_at_once': ( 'lib/backends/vllm.html#vllmmodel.items_at_once',
+                                                                                        'memlab/backends/vllm.py'),
                                       'memlab.backends.vllm._divide_memory': ( 'lib/backends/vllm.html#_divide_memory',
                                                                                'memlab/backends/vllm.py'),
                                       'memlab.backends.vllm._engine_arguments': ( 'lib/backends/vllm.html#_engine_arguments',

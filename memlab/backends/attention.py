@@ -8,6 +8,7 @@ __all__ = ['ATTENTION', 'key_shape', 'KeyValueCache', 'AtOnce', 'InGroups', 'Ste
 # %% ../../nbs/lib/backends/attention.ipynb #e8dc485a
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -111,16 +112,13 @@ class InGroups:
         keys, values = (stored.unflatten(1, self._shape).transpose(0, 1) for stored in (keys, values))
         found = []
         for group in self.groups:
-            asked, seen = query[group.tokens], [own[group.slots, :, : group.longest] for own in (keys, values)]
-            if len(asked) == len(seen[0]):
-                asked = asked.unflatten(1, (keys.shape[1], -1))
-                found.append(scaled_dot_product_attention(asked, *seen, group.mask, scale=scale).flatten(1, 2))
+            key, value = (stored[group.slots, :, : group.longest] for stored in (keys, values))
+            attend = partial(scaled_dot_product_attention, key=key, value=value, attn_mask=group.mask, scale=scale)
+            if len(asked := query[group.tokens]) == len(key):
+                found.append(attend(asked.unflatten(1, (key.shape[1], -1))).flatten(1, 2))
             else:
-                asked, options = asked.unflatten(0, (len(seen[0]), -1)).transpose(1, 2), {"enable_gqa": True}
-                own = scaled_dot_product_attention(
-                    asked, *seen, group.mask, 0, group.mask is None, scale=scale, **options
-                )
-                found.append(own.transpose(1, 2).flatten(0, 1))
+                asked = asked.unflatten(0, (len(key), -1)).transpose(1, 2)
+                found.append(attend(asked, is_causal=group.mask is None, enable_gqa=True).transpose(1, 2).flatten(0, 1))
         return torch.cat(found)
 
 # %% ../../nbs/lib/backends/attention.ipynb #f35aaf27

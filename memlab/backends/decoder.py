@@ -48,7 +48,7 @@ def _fuse_norms(network: Any) -> None:
             network.set_submodule(name, fused)
 
 # %% ../../nbs/lib/backends/decoder.ipynb #96c38495
-_REPAYS_COMPILING = 2e16  # tokens times weights: three million tokens of a 7B model
+_REPAYS_COMPILING = 3e16  # tokens times weights: four million tokens of a 7B model
 _CHEAPEST_PASS = 256  # tokens; fewer take as long, since all weights must still be read
 
 

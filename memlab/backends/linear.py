@@ -60,12 +60,17 @@ def use_onednn(network: torch.nn.Module) -> None:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 # %% ../../nbs/lib/backends/linear.ipynb #f1f353fd
+_MANY_TOKENS = 160
+
+
 def _fits_float16(weight: torch.Tensor) -> bool:
     parts = weight.split(256)  # small enough to stay in the processor's cache
     return all((part.half() - part).norm() <= torch.finfo(torch.float32).eps * part.norm() for part in parts)
 
 
-def _compact_product(packed: Any, inputs: torch.Tensor) -> torch.Tensor:
+def _compact_product(layer: torch.nn.Linear, packed: Any, inputs: torch.Tensor) -> torch.Tensor:
+    if inputs.numel() >= _MANY_TOKENS * layer.in_features:
+        return onednn_product(inputs, layer.weight, layer.bias)
     return torch.ops.quantized.linear_dynamic_fp16(inputs, packed)
 
 
@@ -74,7 +79,7 @@ def compact_layers(network: torch.nn.Module, but: Collection[str] = ()) -> dict[
     """For each layer that fits, by its name: a `forward` without gradients, on a float16 copy of its weights."""
     suited = set(onednn_layers(network)) if torch.backends.quantized.engine in ("x86", "fbgemm") else set()
     return {
-        name: partial(_compact_product, torch.ops.quantized.linear_prepack_fp16(layer.weight, layer.bias))
+        name: partial(_compact_product, layer, torch.ops.quantized.linear_prepack_fp16(layer.weight, layer.bias))
         for name, layer in network.named_modules()
         if layer in suited and name not in but and _fits_float16(layer.weight)
     }

@@ -47,8 +47,9 @@ def load_model(source: ModelSource, **options: Any) -> Model:
         thinking_tokens: The extra tokens that a reply gets when a reasoning model's thoughts cut it short (2,048).
 
     Options of transformers and vLLM:
-        dtype: "float32", "bfloat16", "float16" or, with transformers only, "mixed". A CPU gets float32, and a GPU
-            the format that the weights were saved in. Half precision can hide memorized text.
+        dtype: "float32", "bfloat16", "float16" or, with transformers only, "mixed" or "half" (float16 until that
+            overflows). A CPU gets float32. A GPU gets the format that the weights were saved in, but with
+            transformers "half" in place of bfloat16, which can hide memorized text.
         chat_template: "tulu", "vicuna", "alpaca", "falcon", "plain" or a Jinja template (the model's own).
         revision: A branch, tag or commit on the hub (the main branch).
         trust_remote_code: Whether code that comes with the model may run (False).
@@ -57,7 +58,7 @@ def load_model(source: ModelSource, **options: Any) -> Model:
         tokenizer: A tokenizer, or the name of one (the model's own).
         device: Such as "cpu", "cuda:1" or "mps" (the best one present).
         device_map: "auto", or a dict from layers to devices, spreads a large model over several GPUs.
-        batch_size: The most sequences to run at once (256). Fewer run if memory is short.
+        batch_size: The most sequences to run at once (256, or 1,024 on a CUDA GPU). Fewer run if memory is short.
 
     Options of vLLM:
         tensor_parallel_size: How many GPUs share the weights (1).
