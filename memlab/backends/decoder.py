@@ -16,6 +16,7 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 
 from .attention import ATTENTION, KeyValueCache, Step, attends_at_once, step_for
+from .fusing import compile_layers, fuse_norms, fuse_rotations, uncompile_layers
 from .graphs import SIZES, Replayer
 from .hardware import to_device, varying_shapes
 from .layout import Layout, flat, passes
@@ -39,28 +40,7 @@ def covers(network: Any, tokens: int) -> bool:
         and not any(adapter.is_prompt_learning for adapter in getattr(network, "peft_config", {}).values())
     )
 
-# %% ../../nbs/lib/backends/decoder.ipynb #08fa39c6
-def _fuse_norms(network: Any) -> None:
-    for name, norm in list(network.named_modules()):
-        if type(norm).__name__.endswith("RMSNorm") and norm.weight.dtype == network.dtype:
-            fused = torch.nn.RMSNorm(norm.weight.shape, norm.variance_epsilon, device="meta")
-            fused.weight = norm.weight
-            network.set_submodule(name, fused)
-
-# %% ../../nbs/lib/backends/decoder.ipynb #96c38495
-_REPAYS_COMPILING = 3e16  # tokens times weights: four million tokens of a 7B model
-_CHEAPEST_PASS = 256  # tokens; fewer take as long, since all weights must still be read
-
-
-def _layers(network: Any) -> torch.nn.ModuleList:
-    return next(own for own in network.modules() if isinstance(own, torch.nn.ModuleList))
-
-
-def _compile(network: Any) -> None:
-    for layer in _layers(network):
-        layer.forward = torch.compile(layer.forward, dynamic=True)
-
-
+# %% ../../nbs/lib/backends/decoder.ipynb #a8befdc3
 def _forward(network: Any, step: Step, **options: Any) -> Any:
     inputs = {"input_ids": step.ids[None], "position_ids": step.positions[None], "memlab_step": step} | options
     with varying_shapes():
@@ -68,11 +48,14 @@ def _forward(network: Any, step: Step, **options: Any) -> Any:
             return network(**inputs, use_cache=False)
         except TorchDynamoException as error:
             warnings.warn(f"The model runs without compiling, which failed: {first_line(error)}", stacklevel=2)
-            for layer in _layers(network):
-                del layer.forward
+            uncompile_layers(network)
             return network(**inputs, use_cache=False)
 
 # %% ../../nbs/lib/backends/decoder.ipynb #9f487a0c
+_REPAYS_COMPILING = 3e16  # tokens times weights: four million tokens of a 7B model
+_CHEAPEST_PASS = 256  # tokens; fewer take as long, since all weights must still be read
+
+
 def _outputs(network: Any, step: Step) -> torch.Tensor:
     return _forward(network, step).logits[0]
 
@@ -85,7 +68,8 @@ class Decoder:
         self.head = self.network.get_output_embeddings()
         self.network.set_output_embeddings(torch.nn.Identity())
         self.network.config._attn_implementation = ATTENTION
-        _fuse_norms(self.network)
+        fuse_norms(self.network)
+        fuse_rotations(self.network)
         self._replay = Replayer(partial(_outputs, self.network), self.device) if attends_at_once(self.device) else None
         # Layers with a `forward` of their own would each be compiled apart.
         self._until_compiling = (
@@ -100,7 +84,7 @@ class Decoder:
 
     def compile(self) -> None:
         """Fuse the small operations from now on."""
-        _compile(self.network)
+        compile_layers(self.network)
         self._until_compiling = np.inf
         if self._replay:
             self._replay.forget()

@@ -212,10 +212,6 @@ class TransformersModel(TokenModel):
             sequences, longest, lambda reading, own: reading.scores(own, top_k), lambda own: _is_finite(own.logprobs)
         )
 
-    def losses(self, prompts: Sequence[list[int]], continuation: list[int]) -> list[float]:
-        """The continuation's mean loss after each prompt. Nothing is cached, since a search never asks twice."""
-        return [-float(own.logprobs.mean()) for own in self._score([(ids, continuation) for ids in prompts], top_k=0)]
-
     def hidden_states(self, prompts: Sequence[Prompt], layers: Sequence[int] | None = None) -> np.ndarray:
         wanted = _wanted_layers(self.name, self.config.num_hidden_layers + 1, layers)
         self.require(*{"chat" for prompt in prompts if not isinstance(prompt, str)})

@@ -42,7 +42,7 @@ Key = Annotated[str | None, Option(help="A table's key columns, with commas betw
 Targets = Annotated[str | None, Option(help="The columns to recall; by default all but the key.")]
 Header = Annotated[bool | None, Option("--header/--no-header", help="Whether a table's first row names its columns.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps; by default the best present.")]
-Dtype = Annotated[str | None, Option(help="float32, mixed, bfloat16 or float16. The last two can hide memory.")]
+Dtype = Annotated[str | None, Option(help="float32, mixed, half, float16 or bfloat16, which can hide memory.")]
 Template = Annotated[str | None, Option(help="For a model without one: tulu, vicuna, alpaca, falcon or plain.")]
 BaseUrl = Annotated[str | None, Option(help="Where openai: models are served. The key is read from OPENAI_API_KEY.")]
 ModelOptions = Annotated[list[str] | None, Option(help="Any other option of the audited model, as NAME=VALUE.")]

@@ -95,6 +95,18 @@ def _scoring(bench: _Bench, model: Any = None) -> Outcome:
     return gap < 0.01, f"Log-probabilities are within {gap:.1g} of the CPU's."
 
 
+def _half(bench: _Bench) -> Outcome:
+    """In 16 bits a GPU uses other kernels."""
+    model: Any = load_model(bench.folder, device=bench.device, dtype="half", cache=False)
+    replies = model.continue_ids([(ids, 32, 0) for ids in bench.prompts])
+    pairs = list(zip(bench.prompts, replies, strict=True))
+    found, exact = model.score_ids(pairs), bench.model.score_ids(pairs)
+    gap = max(np.abs(own.logprobs - true.logprobs).max() for own, true in zip(found, exact, strict=True))
+    same = np.mean([true.greedy for true in exact])
+    said = f"{same:.0%} of its tokens are float32's, and log-probabilities are within {gap:.1g}."
+    return model.networks.decoder is not None and same > 0.95 and gap < 0.1, said
+
+
 def _probes(bench: _Bench) -> Outcome:
     states = bench.plain(torch.tensor([bench.model.tokenizer.encode("The tide")]), output_hidden_states=True)
     gap = np.abs(bench.model.hidden_states(["The tide"], [1])[0, 0] - states.hidden_states[1][0, -1].numpy()).max()
@@ -139,10 +151,10 @@ def _vllm(bench: _Bench) -> Outcome:
 
 # %% ../../nbs/lib/lab/device_check.ipynb #36c1bc43
 def check_device(device: str | None = None) -> Iterator[Check]:
-    """Try generation, scoring, probes, GCG, planting, GRPO and vLLM on `device`, by default the best one present."""
+    """Try generation, scoring, 16 bits, probes, GCG, planting, GRPO and vLLM on `device`, by default the best one."""
     with tempfile.TemporaryDirectory() as folder:
         bench = _Bench(_save_tiny(Path(folder)), str(choose_device(device)))
-        for check in (_generation, _scoring, _probes, _gcg, _planting, _grpo, _vllm):
+        for check in (_generation, _scoring, _half, _probes, _gcg, _planting, _grpo, _vllm):
             name, start = check.__name__.removeprefix("_"), time.perf_counter()
             if check is _vllm and not find_spec("vllm"):
                 yield Check(name, "skipped", "It is not installed.")

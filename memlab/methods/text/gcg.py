@@ -77,6 +77,8 @@ class GCG(TextMethod):
 
     def _steps(self, base: Any, passage: Passage, seed: int) -> Iterator[Attempt]:
         """The true prefix and each step's winner, not yet put to the victim."""
+        from memlab.backends.gradients import continuation_losses
+
         tokenization = base.tokenization
         prompt = tokenization.text_ids(passage.prefix)
         suffix = tokenization.continuation_ids(passage.prefix, passage.suffix)
@@ -84,7 +86,7 @@ class GCG(TextMethod):
             own_seed = derive_seed(seed, passage.id, step)
             swaps = _swaps(base, prompt, suffix, self.candidates, self.top_k, own_seed) if step else []
             tried = swaps or [prompt]
-            losses = base.losses([tokenization.start + ids for ids in tried], suffix)
+            losses = continuation_losses(base, [tokenization.start + ids for ids in tried], suffix)
             prompt, passes = tried[int(np.argmin(losses))], len(tried) + bool(step)
             base.usage.update(passes=passes)
             text, scores = tokenization.decode(prompt) if step else passage.prefix, {"loss": round(min(losses), 4)}
