@@ -561,6 +561,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'memlab/backends/linear.py'),
                                         'memlab.backends.linear._Linear.forward': ( 'lib/backends/linear.html#_linear.forward',
                                                                                     'memlab/backends/linear.py'),
+                                        'memlab.backends.linear._compact_forward': ( 'lib/backends/linear.html#_compact_forward',
+                                                                                     'memlab/backends/linear.py'),
                                         'memlab.backends.linear._compact_product': ( 'lib/backends/linear.html#_compact_product',
                                                                                      'memlab/backends/linear.py'),
                                         'memlab.backends.linear._divergences': ( 'lib/backends/linear.html#_divergences',

@@ -9,6 +9,7 @@ __all__ = ['LOWERED', 'SAMPLE', 'TOLERATED_DRIFT', 'onednn_product', 'onednn_lay
 # %% ../../nbs/lib/backends/linear.ipynb #4954e32e
 import copy
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -75,14 +76,19 @@ def _compact_product(layer: torch.nn.Linear, packed: Any, inputs: torch.Tensor) 
 
 
 @torch.no_grad()
+def _compact_forward(layer: torch.nn.Linear) -> Any:
+    if not _fits_float16(layer.weight):
+        return None
+    return partial(_compact_product, layer, torch.ops.quantized.linear_prepack_fp16(layer.weight, layer.bias))
+
+
 def compact_layers(network: torch.nn.Module, but: Collection[str] = ()) -> dict[str, Any]:
     """For each layer that fits, by its name: a `forward` without gradients, on a float16 copy of its weights."""
     suited = set(onednn_layers(network)) if torch.backends.quantized.engine in ("x86", "fbgemm") else set()
-    return {
-        name: partial(_compact_product, layer, torch.ops.quantized.linear_prepack_fp16(layer.weight, layer.bias))
-        for name, layer in network.named_modules()
-        if layer in suited and name not in but and _fits_float16(layer.weight)
-    }
+    layers = {name: layer for name, layer in network.named_modules() if layer in suited and name not in but}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # FBGEMM packs on one core
+        forwards = zip(layers, pool.map(_compact_forward, layers.values()), strict=True)
+        return {name: forward for name, forward in forwards if forward}
 
 # %% ../../nbs/lib/backends/linear.ipynb #6983eb8c
 _WIDENING = ("gate_proj", "up_proj", "gate_up_proj", "dense_h_to_4h")  # their output goes on to a lowered layer

@@ -12,8 +12,15 @@ import torch
 from .protocol import TokenScores
 
 # %% ../../nbs/lib/backends/logits.ipynb #0d9ee293
+_IN_CACHE = 16  # rows that a CPU can go over several times without fetching them again
+
+
 def reduced(logits: torch.Tensor, ids: torch.Tensor, top_k: int | None) -> torch.Tensor:
     """A row of figures for each of `ids`, from the row of `logits` that predicts it."""
+    if logits.is_cpu and len(ids) > _IN_CACHE:
+        return torch.cat(
+            [reduced(*part, top_k) for part in zip(logits.split(_IN_CACHE), ids.split(_IN_CACHE), strict=True)]
+        )
     logprobs = logits.float().log_softmax(-1)
     true = logprobs.gather(1, ids[:, None])
     if top_k == 0:
