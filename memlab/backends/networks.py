@@ -94,7 +94,7 @@ def _checked(name: str, decoder: Decoder, plain: Any, sample: list[int]) -> Deco
         fault = f"differs from transformers by {apart:.0%}"
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:
+    except Exception as error:
         fault = f"failed ({first_line(error)})"
     warnings.warn(f"On {name}, memlab's decoder {fault}, so the slower plain path is used.", stacklevel=2)
     return None
