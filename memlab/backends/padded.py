@@ -127,8 +127,9 @@ class PaddedReading:
 def reads_padding(network: Any) -> bool:
     """Whether tokens that the mask hides on the left change the logits."""
     mask = torch.tensor([[0, 0, 1, 1]], device=network.device)
-    first, second = (
-        network(input_ids=mask.new_tensor([[pad, pad, 2, 3]]), attention_mask=mask, use_cache=False).logits[0, -1]
-        for pad in (0, 1)
-    )
+    with varying_shapes():
+        first, second = (
+            network(input_ids=mask.new_tensor([[pad, pad, 2, 3]]), attention_mask=mask, use_cache=False).logits[0, -1]
+            for pad in (0, 1)
+        )
     return not torch.allclose(first, second, rtol=1e-3, atol=1e-3)
