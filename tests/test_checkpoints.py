@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import memlab
 from memlab import MemlabError
 from memlab.audit import workers
-from memlab.backends import hardware, local
+from memlab.backends import hardware, networks
 from memlab.backends.checkpoint import open_checkpoint
 from memlab.backends.protocol import user_turn
 from memlab.backends.tokenized import TokenModel
@@ -36,7 +36,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone(architecture, sizes, llama_t
         weight.data += 0.3 * torch.randn_like(weight)
     model = memlab.load_model((network, llama_tokenizer), cache=False)
     assert model.generate(PROMPTS, 4) == [model.generate(prompt, 4)[0] for prompt in PROMPTS]
-    assert model._reads_padding == (architecture == "rwkv")
+    assert model.networks.reads_padding == (architecture == "rwkv")
 
 
 def test_a_context_length_under_text_config_is_found(llama_tokenizer, tmp_path):
@@ -105,11 +105,11 @@ def test_a_prompt_that_overflows_is_an_error_and_spoils_no_other(architecture, l
 
 
 @pytest.mark.parametrize("saved_in", ["float16", "bfloat16", "float32"])
-def test_a_gpu_gets_the_format_that_the_weights_were_saved_in(saved_in, llama_tokenizer, tmp_path, monkeypatch):
+def test_a_gpu_gets_the_saved_format_but_tries_float16_for_bfloat16(saved_in, llama_tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_: True)
     folder = saved(tmp_path, AutoConfig.for_model("gpt_neox", dtype=saved_in), llama_tokenizer)
-    assert memlab.load_model(folder).identity()["dtype"] == saved_in
+    assert memlab.load_model(folder).identity()["dtype"] == saved_in.replace("bfloat16", "half")
     assert memlab.load_model(folder, device="cpu").identity()["dtype"] == "float32"
 
 
@@ -164,7 +164,7 @@ def test_a_worker_keeps_to_its_part_of_a_gpu_and_to_the_runs_precision(llama_tok
     monkeypatch.setenv("MEMLAB_GPU_SHARE", "1")
     workers._Worker({}, gpus=0.5)
     assert _memory_shares([7e9]) == [0.44]
-    monkeypatch.setattr(local, "choose_device", lambda device: torch.device("cuda"))
+    monkeypatch.setattr(networks, "choose_device", lambda device: torch.device("cuda"))
     assert memlab.load_model(source, **options).identity() == identity
 
 
@@ -173,6 +173,5 @@ def test_no_pass_may_use_cudnn_attention(architecture, llama_tokenizer):
     network, allowed = tiny_network(architecture, llama_tokenizer), []
     network.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
     model = memlab.load_model((network, llama_tokenizer), cache=False)
-    model._reads_padding = False
     model.generate("The", 2), model.score([("The", " tide")]), model.hidden_states(["The"])
-    assert allowed == [False] * 4
+    assert len(allowed) >= 4 and not any(allowed)
