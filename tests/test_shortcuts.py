@@ -57,13 +57,13 @@ def test_a_model_that_drifts_in_mixed_precision_runs_in_float32(tiny_folder, mon
 
 def test_a_chat_stops_after_a_whole_recital_and_scores_the_same(small_model):
     text = ", ".join(map(str, range(1, 60)))
-    passage = memlab.split_document(text, small_model, 90, prefix_tokens=61)
+    passage = memlab.split_document(text, small_model, 90, prefix_tokens=60)
     template = "Repeat this list and go on with it up to 100, with no other words: {prefix}"
     model = memlab.load_model((small_model.network, small_model.tokenizer))
     request = memlab.ChatPrefixSuffix(template=template).request(passage)
     [short], [whole] = (model.complete([replace(request, max_new_tokens=130, enough=e)]) for e in (request.enough, ""))
     assert short.new_tokens < whole.new_tokens and whole.text.startswith(short.text)
-    assert mem(short.text, passage.suffix) == mem(whole.text, passage.suffix) == 1
+    assert mem(short.text, passage.suffix) == mem(whole.text, passage.suffix) and passage.suffix in short.text
     # The whole reply now answers both from the cache.
     assert model.complete([replace(request, max_new_tokens=130)]) == [whole] and model.usage["calls"] == 2
     assert not memlab.ChatPrefixSuffix(window="last").request(passage).enough
