@@ -24,6 +24,7 @@ test: lint test-notebooks
 
 # Two halves of about equal length, one for each core.
 SECOND_HALF := tests/test_repository.py tests/test_interruptions.py tests/test_plugin.py tests/test_verdicts.py
+SECOND_HALF += tests/test_decoder.py tests/test_cuda_training.py tests/test_transformers.py tests/test_checkpoints.py
 
 test-first-half: $(READY)
 	$(BIN)/pytest $(addprefix --ignore=,$(SECOND_HALF))

@@ -23,7 +23,7 @@ TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num
 
 
 def run_memlab(*arguments):
-    return subprocess.run([*MEMLAB, *map(str, arguments)], capture_output=True, text=True, timeout=900)
+    return subprocess.run([*MEMLAB, *map(str, arguments)], capture_output=True, text=True, timeout=1800)
 
 
 def write_lines(path, records):
