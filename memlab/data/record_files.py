@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Located', 'JSON_KINDS', 'RECORD_KINDS', 'Message', 'CHAT_COLUMNS', 'ROLES', 'BadRecord', 'NoTextColumn',
            'columns_named', 'is_missing', 'label_in', 'tidy', 'object_records', 'is_json_lines', 'json_list',
-           'file_records', 'names_files', 'source_name', 'input_files', 'unpacked', 'entry', 'is_chat', 'messages_in']
+           'file_records', 'names_files', 'source_name', 'input_files', 'said', 'unpacked', 'entry', 'is_chat',
+           'messages_in']
 
 # %% ../../nbs/lib/data/record_files.ipynb #28fa4f86
 import ast
@@ -183,7 +184,12 @@ def input_files(source: Any, encoding: str | None = None, sheet: str | None = No
     return found
 
 # %% ../../nbs/lib/data/record_files.ipynb #dc9c0061
-Message = dict[str, str]
+def said(turn: Mapping[str, Any]) -> str:
+    """Everything that a turn says, as plain text."""
+    return turn["content"]
+
+
+Message = dict[str, Any]
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ROLES = {
     "system": ("system", "developer"),

@@ -11,7 +11,7 @@ __all__ = ['CONVERSATIONS', 'Shape', 'RecordSource', 'JOINT', 'DatasetRecord', '
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -38,6 +38,7 @@ from memlab.data.record_files import (
     messages_in,
     names_files,
     object_records,
+    said,
     source_name,
     tidy,
     unpacked,
@@ -54,17 +55,27 @@ class DatasetRecord:
         fields: The record's texts by name, in order. A chat has one for each role.
         messages: The same texts as a conversation of `role` and `content`. A record with one field has none.
         extras: Further columns that were kept beside the text, by name.
+        tools: The schemas of the tools that a chat offers.
+        rejected: For a preference pair, the whole conversation with the reply that was rejected.
     """
 
     id: str
     fields: dict[str, str]
     messages: tuple[Message, ...] = ()
     extras: dict[str, str] = field(default_factory=dict)
+    tools: tuple[dict, ...] = ()
+    rejected: tuple[Message, ...] = ()
 
     @property
     def text(self) -> str:
         """All of it, with a blank line at each joint."""
-        return "\n\n".join(filter(None, [turn["content"] for turn in self.messages] or self.fields.values()))
+        return "\n\n".join(filter(None, [said(turn) for turn in self.messages] or self.fields.values()))
+
+    @property
+    def versions(self) -> list["DatasetRecord"]:
+        """A record for each conversation in this one: two for a preference pair, and otherwise itself."""
+        sides = (self.messages, self.rejected)
+        return [replace(self, messages=side, rejected=()) for side in sides] if self.rejected else [self]
 
 # %% ../../nbs/lib/data/records.ipynb #83afedbe
 class Records(list[DatasetRecord]):
