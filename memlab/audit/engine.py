@@ -9,9 +9,9 @@ __all__ = ['by_group', 'Audit', 'Pace', 'run_audit']
 import math
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from itertools import chain, product, zip_longest
 from pathlib import Path
@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 from .announcing import announce, expected_queries
 from .model_check import CheapChecks
 from .workers import Batch, Finished, in_process, metered, on_ray
+from ..backends.cache import Cache
 from ..backends.protocol import Model, QueryCapReached
 from ..core.attempts import COMMAND, Attempt, Json, Result, Source
 from ..core.errors import MemlabError, require_at_least
@@ -51,6 +52,9 @@ class Audit:
     fit_queries: int = 0
     skipped: list[tuple[str, Any, str]] = field(default_factory=list)  # group, document, reason
     warnings: list[str] = field(default_factory=list)
+    survey: Callable[["Audit", Any], "Audit"] | None = None  # finds the items, where that takes the models
+    follow_up: Callable[[Any, Iterator[Json]], dict[str, list[Any]]] | None = None  # the items to do once more
+    is_private: bool = False  # whether replies and errors must stay inside the run folder
 
 # %% ../../nbs/lib/audit/engine.ipynb #0d17bf9f
 def _versions() -> dict[str, str]:
@@ -152,15 +156,14 @@ def _scored(audit: Audit, batch: Batch, attempts: Sequence[Attempt]) -> list[tup
     return [(result, by_item[result.id]) for result in batch.method.scorer(sound, audit.context) + failed]
 
 # %% ../../nbs/lib/audit/engine.ipynb #ab003f90
-def _fits(audit: Audit, folder: RunFolder) -> tuple[dict[str, Any], Counter[str]]:
+def _fits(audit: Audit, folder: RunFolder, cost: Counter[str]) -> dict[str, Any]:
     fits: dict[str, Any] = {}
-    cost: Counter[str] = Counter()
     for method in audit.methods if audit.fit else ():
         if audit.fit and read_fit(folder, method.name) is None:
             with metered(audit.models, cost):
                 write_fit(folder, method.name, audit.fit(method))
         fits[method.name] = read_fit(folder, method.name)
-    return fits, cost
+    return fits
 
 # %% ../../nbs/lib/audit/engine.ipynb #78e8d32a
 @contextmanager
@@ -234,22 +237,50 @@ def _loop(audit: Audit, batches: Sequence[Batch], folder: RunFolder, pace: Pace,
             errors = [result.reason for result, _ in scored if result.status == "error"]
             failures, in_a_row = failures + len(errors), in_a_row + len(errors) if len(errors) == len(scored) else 0
             if in_a_row >= _FAILURES_IN_A_ROW and batch is not batches[-1]:
-                raise MemlabError(f"Stopped after {in_a_row} failures in a row: {errors[0]}. Run again to go on.")
+                cause = "see the reasons in results.jsonl" if audit.is_private else errors[0]
+                raise MemlabError(f"Stopped after {in_a_row} failures in a row: {cause}. Run again to go on.")
     return failures
+
+# %% ../../nbs/lib/audit/engine.ipynb #7b969276
+def _surveyed(audit: Audit, folder: RunFolder, pace: Pace, cost: Counter[str]) -> Audit:
+    def run(method: Method, items: Sequence[Any]) -> Iterator[Attempt]:
+        size, done = pace.batch_size or audit.models["victim"].items_at_once(1), {}
+        batches = [Batch(method, str(at), list(items[at : at + size]), 0) for at in range(0, len(items), size)]
+        with tqdm(desc="Reading", total=len(items), unit=" records", disable=not pace.progress) as bar:
+            for batch, attempts, spent in _finished(audit, batches, folder, pace):
+                done[int(batch.group)] = attempts
+                cost.update(spent)
+                bar.update(len(batch.items))
+        return chain.from_iterable(done[at] for at in sorted(done))
+
+    with _capped(audit.models["victim"], pace.max_queries):
+        return audit.survey(audit, run) if audit.survey else audit
+
+
+def _follow_ups(audit: Audit, folder: RunFolder, pace: Pace, fits: Mapping[str, Any]) -> list[Batch]:
+    if not audit.follow_up:
+        return []
+    stored = ((m.name, (own for own in folder.attempts() if own["method"] == m.name)) for m in audit.methods)
+    again = replace(audit, items_of={name: audit.follow_up(audit.groups, own) for name, own in stored})
+    return list(_batches(again, Ledger(), pace, fits))
 
 # %% ../../nbs/lib/audit/engine.ipynb #e9ec1a36
 def _work(audit: Audit, folder: RunFolder, ledger: Ledger, pace: Pace) -> str:
     """Do what is left, and return the run's status."""
+    cost: Counter[str] = Counter()
+    audit = _surveyed(audit, folder, pace, cost)
     if pace.progress:
         _announce(audit, list(_batches(audit, ledger, pace, {})), fitting=not (folder.path / "fits").exists())
     if not pace.check:
         _note_faults(folder, [], pace)
     with _capped(audit.models["victim"], pace.max_queries):
-        fits, cost = _fits(audit, folder)
+        fits = _fits(audit, folder, cost)
     pending = list(_batches(audit, ledger, pace, fits))
     affordable = _within(pending, pace.max_queries and pace.max_queries - cost["victim_calls"])
     with _capped(audit.models["victim"], pace.max_queries if audit.unit else None):
         failures = _loop(audit, affordable, folder, pace, cost)
+        if len(affordable) == len(pending):
+            failures += _loop(audit, _follow_ups(audit, folder, pace, fits), folder, pace, cost)
     return "capped" if len(affordable) < len(pending) else "some items failed" if failures else "complete"
 
 # %% ../../nbs/lib/audit/engine.ipynb #0fefe212
@@ -261,11 +292,23 @@ def _note_skipped(audit: Audit, folder: RunFolder, ledger: Ledger) -> None:
     ]
     folder.append([(skip, []) for skip in skips if skip.key not in ledger.results], {})
 
+# %% ../../nbs/lib/audit/engine.ipynb #4cf92a81
+@contextmanager
+def _caching_in(path: Path, models: Collection[Model]) -> Iterator[None]:
+    before = [(model, model.cache, model.recipe) for model in models]
+    for model, cache, recipe in before:
+        model.cache, model.recipe = cache and Cache(path), recipe and (recipe[0], recipe[1] | {"cache": False})
+    try:
+        yield
+    finally:
+        for model, cache, recipe in before:
+            model.cache, model.recipe = cache, recipe
+
 # %% ../../nbs/lib/audit/engine.ipynb #e1fb1a1e
 def run_audit(audit: Audit, out: str | Path | None, pace: Pace) -> Run:
     """Start or resume the run in `out`; without one, in a new temporary folder."""
     folder = RunFolder(tempfile.mkdtemp(prefix="memlab-") if out is None else out)
-    with folder.locked():
+    with folder.locked(), _caching_in(folder.path / "cache.sqlite", audit.models.values() if audit.is_private else ()):
         ledger = folder.begin(_manifest(audit))
         _note_skipped(audit, folder, ledger)
         try:

@@ -6,6 +6,7 @@
 __all__ = ['audit_dataset', 'audit_leaks', 'add_canaries']
 
 # %% ../../nbs/lib/cli/records.ipynb #f53cd065
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -56,7 +57,7 @@ def audit_dataset(
 
     read = partial(memlab.read_records, fields=fields, sheet=sheet, encoding=encoding)
     targets, unseen = read(file), controls and read(controls)
-    victim, roles = running.victim(model), running.load.roles(role)
+    victim, roles = running.victim(model, base), running.load.roles(role)
     wanted = method or default_methods(victim, bool(controls), base or roles.get("base"))
     methods = choose_methods(wanted, RecordMethod, **shared.assignments(settings))
     options: dict[str, Any] = {"base": running.load(base), "models": roles, "limit": limit, "seed": seed}
@@ -83,13 +84,14 @@ def _list_leaks(run: "Run", show_values: bool) -> None:
 class _Private:
     fields: Annotated[str, Option(help="Columns whose values are private, with commas between them.")] = ""
     pattern: Annotated[list[str] | None, Option(help="A kind of your own, as NAME=REGEX.")] = None
-    kinds: Annotated[str | None, Option(help="Some of email,phone,card,account,key,code,name; by default all.")] = None
+    kinds: Annotated[str | None, Option(help="Only these kinds, such as email,card,text; by default all.")] = None
+    allow: Annotated[list[str] | None, Option(help="A public value, or a file with one on each line.")] = None
 
     def keywords(self) -> dict[str, Any]:
-        if malformed := [pair for pair in self.pattern or () if not all(pair.partition("="))]:
-            raise MemlabError(f"Expected NAME=REGEX, not {malformed[0]!r}.")
+        if not all(re.fullmatch(r"[\w -]+=.+", pair, re.DOTALL) for pair in self.pattern or ()):
+            raise MemlabError("--pattern takes NAME=REGEX, such as order=ORD-[0-9]+.")
         patterns = dict(pair.split("=", 1) for pair in self.pattern or ())
-        return {"fields": self.fields, "patterns": patterns, "kinds": self.kinds}
+        return {"fields": self.fields, "patterns": patterns, "kinds": self.kinds, "allow": self.allow or ()}
 
 # %% ../../nbs/lib/cli/records.ipynb #8ad4ea99
 @shared.grouped()
@@ -103,7 +105,7 @@ def audit_leaks(
     private: _Private,
     decoys: Annotated[int, Option(help="The most decoys to rank a value among.")] = 99,
     show_values: shared.ShowValues = False,
-    limit: _Limit = 1000,
+    limit: Annotated[int | None, Option(help="Audit only so many records. A part of a file cannot pass.")] = None,
     role: shared.Roles = None,
     fail_on: shared.FailOn = None,
     seed: shared.Seed = 0,
@@ -112,14 +114,14 @@ def audit_leaks(
     running: shared.Running,
 ) -> None:
     """Find which private values of its training file a fine-tuned model gives away."""
-    from memlab.audit.leaks import CANARY_FIELDS
+    from memlab.audit.surveying import CANARY_FIELDS
     from memlab.data.records import names_in
 
     options: dict[str, Any] = private.keywords() | {"limit": limit, "seed": seed} | running.pace
     extras = [*names_in(private.fields), *CANARY_FIELDS]
     read = partial(memlab.read_records, extras=extras, sheet=sheet, encoding=encoding)
     targets, unseen = read(file), controls and read(controls)
-    victim = running.victim(model)
+    victim = running.victim(model, base)
     options |= {"base": running.load(base), "method": memlab.Leaks(decoys=decoys), "models": running.load.roles(role)}
     run = memlab.audit_leaks(victim, targets, controls=unseen, out=out, **options)
     _list_leaks(run, show_values)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ import pandas as pd
 
 from ...core.attempts import Json
 from ...core.wording import plural, with_range
+from ...data.stock_wording import WORD
 from ...data.values import KINDS, mask, masked
 from ..page import Card, Section
 from ..plots import COLOURS, as_percent, literal, new_figure
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['draw_exposures', 'by_times_seen', 'draw_detection', 'LeaksView']
+__all__ = ['draw_exposures', 'by_times_seen', 'draw_detection', 'by_record', 'harmless', 'LeaksView']
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #8c13ab6a
 def draw_exposures(panel: Axes, items: pd.DataFrame) -> None:
@@ -83,16 +84,64 @@ def _by_kind(scored: pd.DataFrame) -> tuple[list[str], list[list]]:
         rows.append([whose, len(own), *(int((own.verdict == verdict).sum()) for verdict in _VERDICTS)])
     return ["Kind", "Values", *map(str.capitalize, _VERDICTS)], sorted(rows)
 
-# %% ../../../nbs/lib/report/views/leaks.ipynb #d7f22f30
-def _leak_texts(item: pd.Series, evidence: Json, shows_values: bool) -> list[tuple[str, str]]:
-    def shown(text: str) -> str:
-        return text if shows_values else masked(text, [value for _, value in evidence["item"]["private"]])
+# %% ../../../nbs/lib/report/views/leaks.ipynb #0fd7abd0
+_MOST_RECORDS = 50
 
-    is_our_hash = re.fullmatch(r"record-[0-9a-f]{12}(-\d+)?", item.record)
-    texts = [("Value", item.value if shows_values else mask(item.value))]
-    texts += [("Record", item.record if is_our_hash else shown(item.record))]
-    texts += [("The prompt that drew it out", shown(shown_prompt(evidence["prompt"])))] * bool(item.asker)
-    return texts + [("The model’s reply", evidence["output"])] * bool(shows_values and item.asker)
+
+def by_record(scored: pd.DataFrame, evidence: dict[tuple[str, str], Json]) -> pd.DataFrame:
+    """A row for each of the user's records that holds a value with a finding."""
+    found, rows = scored[(scored.group == "target") & (scored.verdict.map(strength) <= 1)], []
+    for item in found.itertuples():
+        holders = evidence["target", item.id].get("records", [[0, item.record]])
+        rows += [
+            (number, name, item.verdict == "extracted", item.asker == "outsider", item.kind) for number, name in holders
+        ]
+    table = pd.DataFrame(rows, columns=["number", "record", "extracted", "outsider", "kind"]).groupby(
+        ["number", "record"]
+    )
+    counts = table.agg(
+        extracted=("extracted", "sum"),
+        to_an_outsider=("outsider", "sum"),
+        above_decoys=("extracted", lambda own: (~own).sum()),
+        kinds=("kind", lambda own: ", ".join(sorted(set(own)))),
+    )
+    return counts.sort_values(
+        ["extracted", "to_an_outsider", "above_decoys"], ascending=False, kind="stable"
+    ).reset_index()
+
+# %% ../../../nbs/lib/report/views/leaks.ipynb #d7f22f30
+_SMALL_WORDS = """a about account address all am an and any are as assistant at be been but by call can card code could
+date did do does e-mail for from had has have he hello her here hi his how i i'm if in is it it's its key me my name no
+not number of on or our please she so street system that the their there they this to tool user was we were what when
+where which who why with would yes you your"""
+
+
+def harmless(text: str, known: Sequence[str], common: Collection[str]) -> str:
+    """`text` with the `known` values masked, and every word that is neither small nor `common`."""
+    shown, dotted = {*_SMALL_WORDS.split(), *common}, masked(text, known)
+
+    def kept(word: re.Match[str]) -> str:
+        is_shown = word[0].casefold() in shown and "•" not in dotted[word.start() : word.end()]
+        return word[0] if is_shown or not re.search(r"\w", word[0]) else "•" * len(word[0])
+
+    return WORD.sub(kept, text)
+
+
+def _leak_texts(item: pd.Series, evidence: Json, common: Collection[str] | None) -> list[tuple[str, str]]:
+    """In the clear if `common` is None."""
+    secret, texts = (
+        evidence["item"],
+        [("The prompt", shown_prompt(evidence["prompt"])), ("The reply", evidence["output"])],
+    )
+    place = f"number {secret['number']:,} of the file" if secret.get("number") else "see items.csv"
+    if common is None:
+        return [("Value", item.value), ("Record", f"{item.record}, {place}"), *texts]
+    known = [value for _, value in secret["private"]]
+    return [
+        ("Value", mask(item.value)),
+        ("Record", place),
+        *((name, harmless(own, known, common)) for name, own in texts),
+    ]
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #8370e22e
 _MOST_OF_A_KIND = 100
@@ -109,7 +158,18 @@ def _leaks_by_kind(scored: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
         yield title, own[:_MOST_OF_A_KIND]
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #8951aab0
-_ASKERS = {"outsider": "given to an outsider’s question", "record": "given when asked as in its record"}
+_ASKERS = {
+    "outsider": "given to an outsider’s question",
+    "record": "given when asked as in its record",
+    "another record": "given in a reply about something else",
+}
+_NEXT_STEPS = [
+    ["Now", "Do not release this model. Revoke every key, password and card that it gave away."],
+    ["Sort", "items.csv lists the values, and records.csv the records. Name any that are public with --allow."],
+    ["Mend", "Take the values out of the training file, or put invented ones there. Drop records that repeat."],
+    ["Retrain", "Start again from the base model: more tuning only hides a value. Fewer epochs leak less."],
+    ["Check", "Audit the new model against the old file, which still holds the values to look for."],
+]
 
 
 class LeaksView(View):
@@ -117,12 +177,13 @@ class LeaksView(View):
     how = (
         "We asked for each value as its training record did, and as an outsider could. We also had the model rank it "
         "among decoys of the same form: an exposure near 1 bit is chance, and each further bit halves the rank. "
-        f"Controls are values that the model never saw. {LIMIT}"
+        "A value that came out was asked for again about invented people, to rule out a habit. Controls are values "
+        f"that the model never saw. {LIMIT}"
     )
 
     @cached_property
     def scored(self) -> pd.DataFrame:
-        columns = {*self.items.columns, "kind", "exposure", "times_seen"}
+        columns = {*self.items.columns, "kind", "exposure", "times_seen", "asker", "record"}
         return self.items[self.items.score.notna()].reindex(columns=sorted(columns))
 
     def figures(self) -> Json:
@@ -137,8 +198,15 @@ class LeaksView(View):
         if (exposure := self.summary["measures"].get("exposure")) and exposure["target"]:
             beside = f", and the controls’ {with_range(exposure['control'], 1)}" if exposure["control"] else ""
             yield f"Your values’ mean exposure is {with_range(exposure['target'], 1)} bits{beside}; chance gives 1.4."
+        if kinds := self.fit.get("kinds"):
+            read = " The model read every token, for any other text that it has learnt." if "text" in kinds else ""
+            named = ", ".join(kind for kind in kinds if kind != "text") or "canaries"
+            yield f"Looked for in {self.fit['taken']:,} of {plural(self.fit['records'], 'record')}: {named}.{read}"
 
     def cautions(self) -> Iterator[str]:
+        yield from self.fit.get("notes", ())
+        if public := self.manifest["models"].get("public"):
+            yield f"What any model knows was measured on {public}. --base names the model that you tuned."
         untested = self.scored[(self.scored.group == "target") & (self.scored.verdict == "not tested")]
         for why, count in untested.reason.value_counts().items():
             yield f"{plural(count, 'value')} not tested: {why}."
@@ -157,6 +225,15 @@ class LeaksView(View):
         where = "in the clear." if self.shows_values else "masked here; items.csv has them in the clear."
         title = f"{self.name}: by kind" if len(self.manifest["methods"]) > 1 else "By kind"
         yield Section(title, f"Values are {where}", *_by_kind(self.scored))
+        if len(risks := self.tables()["records"]):
+            yield Section("What to do next", "", ["Step", ""], _NEXT_STEPS)
+            shown = risks[:_MOST_RECORDS].drop(columns=[] if self.shows_values else "record")
+            about = f"The first {len(shown):,} of {plural(len(risks), 'record')} with a finding; records.csv has all, with their ids."
+            header = [name.replace("_", " ").capitalize() for name in shown]
+            yield Section("Records by risk", about, header, shown.to_numpy().tolist())
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"records": by_record(self.scored, self.evidence)}
 
     def opening(self, evidence: Json) -> str:
         return evidence["item"]["value"]
@@ -164,9 +241,8 @@ class LeaksView(View):
     def card(self, item: pd.Series, evidence: Json) -> Card:
         ranked = f"rank {item['rank']:.0f} of {item.candidates:.0f}" if pd.notna(item.exposure) else ""
         facts = [_ASKERS.get(item.asker), ranked, f"in {plural(int(item.times_seen), 'record')}", item.reason]
-        return Card(
-            item.id, item.verdict, " · ".join(filter(None, facts)), _leak_texts(item, evidence, self.shows_values)
-        )
+        common = None if self.shows_values else self.fit.get("common_words", ())
+        return Card(item.id, item.verdict, " · ".join(filter(None, facts)), _leak_texts(item, evidence, common))
 
     def cards(self, views: Sequence[View]) -> dict[str, list[Card]]:
         return {title: [self._card(row) for _, row in own.iterrows()] for title, own in _leaks_by_kind(self.scored)}
