@@ -6,6 +6,7 @@
 __all__ = ['Cache']
 
 # %% ../../nbs/lib/backends/cache.ipynb #0710b8b2
+import glob
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -15,13 +16,20 @@ from typing import Any
 from filelock import FileLock
 
 from ..core.errors import MemlabError
+from ..core.folders import is_open_to_others, private_folder, touch_private
+
+# %% ../../nbs/lib/backends/cache.ipynb #45c688d2
+def _make_private(path: Path) -> None:
+    if not path.parent.exists() or is_open_to_others(path):  # an empty folder may be there for others to share
+        private_folder(path.parent, own=[f"{glob.escape(path.name)}*"])
+    touch_private(path)
 
 # %% ../../nbs/lib/backends/cache.ipynb #6af3d15f
 @contextmanager
 def _database(path: Path) -> Iterator[sqlite3.Connection]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"), closing(sqlite3.connect(path)) as database, database:
+        _make_private(path)
+        with FileLock(touch_private(Path(f"{path}.lock"))), closing(sqlite3.connect(path)) as database, database:
             database.execute("CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value BLOB)")
             yield database
     except (sqlite3.Error, OSError) as error:

@@ -11,12 +11,32 @@ import os
 import signal
 import sys
 import warnings
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from . import audits, lab, records, runs, scan, shared
-from ..core.attempts import COMMAND, without_secrets
+from ..core.attempts import COMMAND
+from ..core.commands import without_secrets, without_typed_text
 from ..core.errors import MemlabError, first_line
+from ..core.wording import plural
+
+# %% ../../nbs/lib/cli/main.ipynb #68327a80
+class _Command(TyperCommand):
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        typed = list(args)
+        try:
+            left_over = super().parse_args(ctx, args)
+        except Exception as error:  # the class of usage errors is not public in every version of typer
+            if hasattr(error, "message"):
+                error.message = without_typed_text(error.message, typed)
+            raise
+        if left_over:
+            ctx.fail(f"Got {plural(len(left_over), 'argument')} too many. Put quotes around a value that has spaces.")
+        return left_over
 
 # %% ../../nbs/lib/cli/main.ipynb #5496acb7
 app = typer.Typer(
@@ -48,7 +68,7 @@ for _command in (
     audits.calibrate,
     runs.reproduce,
 ):
-    app.command()(_command)
+    app.command(cls=_Command)(_command)
 
 # %% ../../nbs/lib/cli/main.ipynb #04596cf9
 def _prepare_process() -> None:
@@ -67,7 +87,8 @@ def main() -> None:
     try:
         app()
     except (MemlabError, OSError) as error:
-        sys.exit(f"memlab: {shared.printable(str(error)) or first_line(error)}")
+        message = without_typed_text(str(error), sys.argv[1:])
+        sys.exit(f"memlab: {shared.printable(message) or first_line(error)}")
     except SystemExit as ended:
         if ended.code == 128 + signal.SIGINT:
             print(

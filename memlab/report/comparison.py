@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 from ..core.attempts import Json, Measure
 from ..core.errors import MemlabError
+from ..core.folders import private_folder
 from ..core.wording import plural, written
 from .arms import Arm, arms_of, figures_of, plot_across, score_table
 from .changes import Pair, against_the_first, change_table, method_pairs, pair_key
@@ -183,7 +184,7 @@ class Comparison:
             x: What the page's plot runs across, as for `plot`.
         """
         folder, page = RunFolder(os.fspath(out)), render(self._page(x))
-        folder.path.mkdir(parents=True, exist_ok=True)
+        private_folder(folder.path, own=["comparison.csv", "scores.csv", "comparison.html"])
         folder.write("comparison.csv", as_csv(self.table))
         folder.write("scores.csv", as_csv(self.scores))
         folder.write("comparison.html", page)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import DictLoader, Environment, StrictUndefined
 
 from ..core.attempts import Json
+from ..core.commands import shown_command
 from .plots import as_data_url
 
 if TYPE_CHECKING:
@@ -195,10 +196,12 @@ def _listed(values: Json, with_text: bool = True) -> str:
 def _evidence(evidence: Json, with_text: bool) -> Iterator[tuple[str, str]]:
     if dates := {name: evidence[name] for name in ("started", "finished") if evidence.get(name)}:
         yield "date", _listed(dates)
-    yield from (("command", command) for command in evidence.get("commands", ()) if with_text)
+    commands = dict.fromkeys(map(shown_command, evidence.get("commands", ())))
+    yield from (("command", command) for command in commands if with_text)
     for source in evidence.get("inputs", ()):
         read_as = f", read as {source['encoding']}" if source["encoding"] else ""
-        yield source["group"], f"{source['name']}: SHA-256 {source['sha256']}{read_as}"
+        name = f"{source['name']}: " if with_text else ""
+        yield source["group"], f"{name}SHA-256 {source['sha256']}{read_as}"
 
 # %% ../../nbs/lib/report/page.ipynb #b285b5e8
 def provenance(manifest: Json, cost: Json, with_text: bool = True) -> Iterator[tuple[str, str]]:

@@ -24,7 +24,9 @@ from .citation import CALIBRATION, citation, read_calibration
 from .page import Page, provenance, render
 from .summary import best_method, compare_methods, gaps_in_the_run, the_test
 from .views.view import View, measures_of
-from ..runs.folder import VERDICTS_FILE, RunFolder, read_fit, read_summary, write_summary
+from .withholding import shown_items, shown_warnings, without_file_names, without_reasons
+from ..runs.folder import RunFolder, read_fit, read_summary, write_summary
+from ..runs.ledger import VERDICTS_FILE
 from ..verdicts.judging import item_table, judge, with_verdicts
 from ..verdicts.rule import Measured, Verdict
 from ..verdicts.statistics import Estimate
@@ -83,6 +85,7 @@ class Judged:
 
             manifest = completed(manifest)
         self.manifest, self._ledger = manifest, self._folder.ledger()
+        self._is_private = manifest["settings"].get("kind") == "leaks"
 
     @cached_property
     def _rows(self) -> list[Result]:
@@ -101,12 +104,17 @@ class Judged:
     def verdict(self) -> Verdict:
         """The verdict on the targets as a whole, with its effect."""
         overall = self._verdicts["overall"]
-        return Verdict(**overall | {"effect": overall["effect"] and Estimate(**overall["effect"])})
+        verdict = Verdict(**overall | {"effect": overall["effect"] and Estimate(**overall["effect"])})
+        return without_reasons(verdict, self._ledger.results.values()) if self._is_private else verdict
 
     @cached_property
     def items(self) -> pd.DataFrame:
         """A row per item and method, with its scores, p-value and verdict."""
         return with_verdicts(_table(self._rows, self.manifest["methods"]), self._verdicts["items"])
+
+    @property
+    def _shown_items(self) -> pd.DataFrame:
+        return shown_items(self.items) if self._is_private else self.items
 
     @cached_property
     def attempts(self) -> pd.DataFrame:
@@ -129,8 +137,11 @@ class Judged:
         return [self._view(name, own) for name, own in self.manifest["methods"].items()]
 
     def _view(self, name: str, own: Json) -> View:
-        described, items = own | {"rule": self._verdicts["rules"][name]}, self.items[self.items.method == name]
+        described, items = own | {"rule": self._verdicts["rules"][name]}, self._shown_items
+        items = items[items.method == name]
         evidence = {(row.group, row.id): row.evidence for row in self._rows if row.method == name}
+        if self._is_private:  # a skipped record goes by another id
+            evidence = {key: evidence.get(key, {}) for key in zip(items.group, items.id, strict=True)}
         return _view_class(own)(name, described, items, evidence, self.fits.get(name, {}), self.manifest)
 
     @property
@@ -161,12 +172,14 @@ def _details(run: Judged, ranking: Json | None) -> list[str]:
 # %% ../../nbs/lib/report/run.ipynb #adf82118
 def _summary(run: Judged) -> Json:
     primary, manifest, overall, ranking = run.views[0], run.manifest, run._verdicts["overall"], _ranking(run)
-    noticed = [*manifest["warnings"], *manifest.get("faults", ()), *run.verdict.notes]
+    warnings = shown_warnings(manifest) if run._is_private else manifest["warnings"]
+    noticed = [*warnings, *manifest.get("faults", ()), *run.verdict.notes]
+    gaps = gaps_in_the_run(manifest["status"], run._shown_items, primary.noun)
     return {
         "verdict": overall["label"],
-        "answer": overall["reason"],
+        "answer": run.verdict.reason,
         "details": _details(run, ranking),
-        "warnings": [*noticed, *gaps_in_the_run(manifest["status"], run.items, primary.noun), *primary.cautions()],
+        "warnings": [*noticed, *gaps, *primary.cautions()],
         "effect": overall["effect"],
         "p_value": overall["p"],
         "status": manifest["status"],
@@ -180,7 +193,8 @@ def _summary(run: Judged) -> Json:
 def _basis(run: Judged) -> list[object]:
     """All that the summary is worked out from."""
     code = metadata.version("memlab"), [_view_class(own).__name__ for own in run.manifest["methods"].values()]
-    return [code, run.manifest, run._ledger.checksum, run._verdicts, run.fits, run._calibration]
+    basis = [code, run.manifest, run._ledger.checksum, run._verdicts, run.fits, run._calibration]
+    return [*basis, "private"] if run._is_private else basis
 
 # %% ../../nbs/lib/report/run.ipynb #c565c9f1
 def _top(run: Judged, summary: Json) -> Page:
@@ -207,7 +221,9 @@ def _page_without_text(run: Judged) -> Page:
         hidden.items["id"] = [f"row {number}" for number in range(1, len(run.items) + 1)]
         keys = zip(run.items.method, run.items.group, run.items.id, strict=True)
         hidden._rows = [replace(rows[key], id=name) for key, name in zip(keys, hidden.items.id, strict=True)]
-    return _page(hidden, _summary(hidden), with_text=False)
+    summary, verdict = _summary(hidden), without_reasons(run.verdict, run._ledger.results.values())
+    summary |= {"answer": verdict.reason, "warnings": without_file_names(summary["warnings"], run.manifest)}
+    return _page(hidden, summary, with_text=False)
 
 
 def _page_with_values(run: Judged) -> Page:
@@ -319,6 +335,7 @@ class Run(Judged):
             raise MemlabError("A report cannot both hide the text and show the values.")
         if vars(self).get("_stored_summary"):
             self._forget("views", "summary")
+        self._folder.make_private()
         self._stored_summary = None  # a report is always worked out afresh
         if show_values:
             return self._write_page("report-with-values.html", _page_with_values(self))
