@@ -6,7 +6,8 @@
 __all__ = ['Model', 'Out', 'Controls', 'Candidates', 'Rounds', 'Settings', 'Calibration', 'Seed', 'TextColumn', 'Encoding', 'Raw',
            'Sheet', 'Key', 'Targets', 'Header', 'Device', 'Dtype', 'Template', 'BaseUrl', 'ModelOptions', 'Roles',
            'Tokenizer', 'FailOn', 'ShowValues', 'Cache', 'Check', 'BatchSize', 'Workers', 'RayAddress', 'MaxQueries',
-           'assignments', 'columns', 'Loader', 'Running', 'Search', 'grouped', 'printable', 'conclude']
+           'assignments', 'columns', 'Loader', 'Running', 'Search', 'grouped', 'printable', 'exit_unless_passed',
+           'conclude']
 
 # %% ../../nbs/lib/cli/shared.ipynb #305983e5
 import inspect
@@ -177,14 +178,20 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " if c.isspace() else repr(c)[1:-1] for c in text)
 
 # %% ../../nbs/lib/cli/shared.ipynb #acfbe99c
-def conclude(run: "Run", fail_on: str | None = None) -> None:
+def exit_unless_passed(run: "Run", fail_on: str | None) -> None:
     from memlab.verdicts.rule import exit_status
 
-    print("", *map(printable, [run.summary["answer"], *run.summary["details"]]), sep="\n")
-    for warning in run.summary["warnings"]:
-        print(f"Note: {printable(warning)}")
-    print(f"Report: {run.path / 'report.html'}")
     if status := exit_status(run.verdict.label, fail_on):
         raise Exit(status)
     if run.manifest["status"] == "some items failed":
         raise MemlabError("Some items failed. The same command tries them again.")
+    if fail_on and run.manifest["status"] != "complete":
+        raise Exit(exit_status("not tested", fail_on))
+
+
+def conclude(run: "Run", fail_on: str | None = None) -> None:
+    print("", *map(printable, [run.summary["answer"], *run.summary["details"]]), sep="\n")
+    for warning in run.summary["warnings"]:
+        print(f"Note: {printable(warning)}")
+    print(f"Report: {run.path / 'report.html'}")
+    exit_unless_passed(run, fail_on)
