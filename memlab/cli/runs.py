@@ -32,6 +32,8 @@ def report(
     written = (opened.rejudge() if rejudge else opened).write_report(hide_text, show_values)
     if hide_text or show_values:
         print(f"Report: {written}")
+        if fail_on:
+            shared.exit_unless_passed(opened, fail_on)
     else:
         shared.conclude(opened, fail_on)
 
