@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import MemlabError, require_at_least
+from ..core.folders import open_private, private_folder
 from ..core.seeds import derive_seed
 from .record_files import CHAT_COLUMNS, columns_named, entry, is_chat, unpacked
 from .records import RecordSource, raw_records, shape_of
@@ -68,7 +69,8 @@ def _write_lines(path: Path, records: Sequence[Any]) -> None:
     def plain(value: Any) -> Any:  # Parquet's arrays and dates
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
-    path.write_text("".join(json.dumps(record, default=plain) + "\n" for record in records), encoding="utf-8")
+    with open_private(path, "wb") as file:
+        file.write("".join(json.dumps(record, default=plain) + "\n" for record in records).encode())
 
 # %% ../../nbs/lib/data/canaries.ipynb #5c03b673
 def _scattered(canaries: Sequence[Canary], records: Sequence[Mapping[str, Any]], draw: random.Random) -> list[Any]:
@@ -99,7 +101,7 @@ def add_canaries(
     draw, counts = random.Random(derive_seed(seed, records[:100])), [seen for seen in times for _ in range(each)]
     added, unseen = (list(draw_canaries(own, draw)) for own in (counts, [0] * len(counts)))
     like, mixed = records[0], _scattered(added, records, draw)
-    files.train.parent.mkdir(parents=True, exist_ok=True)
+    private_folder(files.train.parent)
     _write_lines(files.train, mixed)
     for path, own in ((files.canaries, added), (files.controls, unseen)):
         _write_lines(path, [in_form_of(like, one) | {"canary": one.code, "times_seen": one.times} for one in own])
