@@ -63,7 +63,9 @@ class Ledger:
 # %% ../../nbs/lib/runs/ledger.ipynb #afffb05d
 def _whole_lines(path: Path) -> Iterator[bytes]:
     with suppress(FileNotFoundError), path.open("rb", buffering=2**20) as file:
-        yield from (line for line in file if line.endswith(b"\n"))
+        for line in file:
+            if line.endswith(b"\n"):
+                yield line
 
 
 def _parsed(line: bytes) -> Any:
@@ -87,7 +89,7 @@ def _damaged(path: Path, how: str) -> DamagedRun:
 def _entry(line: bytes) -> tuple[Result, int, int, dict[str, float]]:
     record = _parsed(line)
     start, end = record["attempts"]
-    return Result(**record["result"]), int(start), int(end), record["cost"]
+    return Result(**record["result"]), start, end, record["cost"]
 
 
 def _read(path: Path) -> Ledger:
@@ -95,6 +97,10 @@ def _read(path: Path) -> Ledger:
     for number, line in enumerate(_whole_lines(path), 1):
         try:
             result, start, end, cost = _entry(line)
+            if start > ledger.attempts_end:
+                ledger.last_gap = ledger.results_end
+            if end > ledger.attempts_end:
+                ledger.attempts_end = end
         except _UNREADABLE as error:
             raise _damaged(path, f"line {number} cannot be read") from error
         key = result.key
@@ -102,9 +108,7 @@ def _read(path: Path) -> Ledger:
         if cost:  # only the first line of a batch has one
             ledger.cost.update(cost)
             ledger.cost_by_method[result.method].update(cost)
-        if start > ledger.attempts_end:
-            ledger.last_gap = ledger.results_end
-        ledger.results_end, ledger.attempts_end = ledger.results_end + len(line), max(end, ledger.attempts_end)
+        ledger.results_end += len(line)
         ledger.checksum = zlib.crc32(line, ledger.checksum)
     return ledger
 
