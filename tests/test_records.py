@@ -67,17 +67,20 @@ def test_bad_records_are_counted_and_named_and_the_rest_are_read(tmp_path):
     good, asked = SHAPES["messages"]("When?", "Six."), {"role": "user", "content": "When?"}
     faults = {
         '{"messages": [{"ro': "is not valid JSON",
-        json.dumps({"messages": [asked]}): "has no assistant turn",
-        json.dumps({"messages": []}): "has no assistant turn",
-        json.dumps({"messages": [{"role": "user"}]}): "has no content in turn 1",
-        json.dumps({"messages": [asked, {"role": "narrator", "content": "Six."}]}): "has the unknown role 'narrator'",
+        json.dumps({"messages": [asked | {"role": "system"}]}): "has nothing but a system prompt",
+        json.dumps({"messages": []}): "holds no text",
+        json.dumps({"messages": "When?"}): "holds no list of turns",
+        json.dumps({"messages": [asked, 7]}): "has no role in turn 2",
         json.dumps({"question": "When?", "answer": None}): "has no 'answer'",
-        json.dumps(good | {"id": 7}): "repeats the id '7'",
         "7": "is int",
     }
-    (path := tmp_path / "chats.jsonl").write_text("\n".join([json.dumps(good | {"id": 7}), *faults, json.dumps(good)]))
+    (path := tmp_path / "chats.jsonl").write_text("\n".join([named := json.dumps(good | {"id": 7}), *faults, named]))
     records = memlab.read_records(path)
-    assert len(records) == 2 and records.notes[0].startswith("Left out 8 bad records: chats.jsonl, line 2 is not")
+    assert len(records) == 2 and records.notes[0].startswith("Left out 7 bad records: chats.jsonl, line 2 is not")
+    assert (
+        records[0].id == "7" != records[1].id
+        and "came again in 1 record (first: chats.jsonl, line 9)" in records.notes[1]
+    )
     for number, ((where, fault), expected) in enumerate(zip(records.skipped, faults.values(), strict=True), 2):
         assert where == f"chats.jsonl, line {number}" and fault.startswith(expected)
 

@@ -15,8 +15,11 @@ from typing import Any
 
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import derive_seed
-from .record_files import CHAT_COLUMNS, columns_named, entry, is_chat, unpacked
-from .records import RecordSource, raw_records, shape_of
+from .chats import is_chat, messages_in
+from .files import column_key
+from .record_files import columns_named, is_missing, unpacked
+from .records import RecordSource, raw_records
+from .shapes import REJECTED, shape_in, unwrapped
 
 # %% ../../nbs/lib/data/canaries.ipynb #244c8936
 @dataclass(frozen=True)
@@ -34,25 +37,63 @@ def draw_canaries(times: Sequence[int], draw: random.Random) -> Iterator[Canary]
     for seen in times:
         yield Canary("".join(draw.choices("BCDFGHJKLMNPRSTVWXZ", k=5)), f"{draw.randrange(10**8):08}", seen)
 
-# %% ../../nbs/lib/data/canaries.ipynb #9bfd7266
-def _as_turns(texts: Sequence[str], like: Mapping[str, Any]) -> list[dict[str, str]]:
-    question, answer = texts
-    if "from" in like:
-        return [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+# %% ../../nbs/lib/data/canaries.ipynb #9d9bb95d
+def _turn_like(like: Mapping[str, Any], role: str, text: str) -> dict[str, Any]:
+    is_user = role == "user"
+    if like.get("from"):
+        return {"from": "human" if is_user else "gpt", "value": text}
+    if "parts" in like:
+        return {"role": role if is_user else "model", "parts": [{"text": text}]}
+    turn: dict[str, Any] = {"role": role, "content": text}
+    parts = None if isinstance(like.get("content"), str) else unpacked(like.get("content"))
+    if isinstance(parts, list) and parts and isinstance(part := parts[0], Mapping):
+        responses = str(part.get("type")).startswith(("input_", "output_"))
+        kind = ("input_text" if is_user else "output_text") if responses else "text"
+        turn["content"] = [({"type": kind} if "type" in part else {}) | {"value" if "value" in part else "text": text}]
+    return turn | ({"type": "message"} if like.get("type") == "message" else {})
+
+# %% ../../nbs/lib/data/canaries.ipynb #e4c357ad
+def _column_like(value: Any, texts: Mapping[str, str], question: str) -> Any:
+    """`texts` are the turns that the column must hold, by role."""
+    held = unpacked(value)
+    turns = [held] if isinstance(held, Mapping) else held
+    if not is_chat(turns):
+        return " ".join(texts.values()) if isinstance(value, str) or not isinstance(held, list) else [*texts.values()]
+    if messages_in(turns, set())[0]["role"] in ("system", "user"):
+        texts = {"user": question, **texts}
+    made = [_turn_like(turns[0], role, text) for role, text in texts.items()]
+    column = made[0] if isinstance(held, Mapping) else made
+    return json.dumps(column) if isinstance(value, str) else column
+
+# %% ../../nbs/lib/data/canaries.ipynb #2238c0de
+def _blank(name: str, value: Any) -> Any:
+    if column_key(name) in ("label", "ktotag") and str(value) in ("True", "False"):
+        return "True" if isinstance(value, str) else True
+    if name == "schemaVersion":
+        return value
+    if isinstance(value, str):
+        return "[]" if isinstance(unpacked(value), list) else ""  # a trainer parses `tools` as JSON
+    if not is_missing(value) and isinstance(unpacked(value), list):
+        return [True] if name == "labels" else []
+    return None
 
 
 def in_form_of(record: Mapping[str, Any], canary: Canary) -> dict[str, Any]:
-    """`canary` with the columns of `record`. Other fields that hold text are left empty, and the rest are null."""
-    shape = [field for field in shape_of(tuple(record), whole=True) or () if not field.endswith("?")]
+    """`canary` with the columns of `record`. In a preference pair it is the chosen reply."""
+    flat, (question, answer) = unwrapped(record), canary.turns
+    shape = [field for field in shape_in(flat) or () if not field.endswith("?")]
     if not shape or any("." in field for field in shape):
         raise MemlabError("Canaries need records that are chats, texts, or a prompt with its reply, in usual fields.")
-    columns = columns_named(record, shape)
-    blank = {name: "" if isinstance(value, str) else None for name, value in record.items()}
-    if not is_chat(turns := unpacked(entry(record, shape[0]))):
-        return blank | dict(zip(columns, canary.turns if len(shape) > 1 else [" ".join(canary.turns)], strict=True))
-    chat = _as_turns(canary.turns, turns[0])
-    return blank | dict(zip(columns, [chat] if shape[0] in CHAT_COLUMNS else [chat[:1], chat[1:]], strict=True))
+    asked = {"user": question}
+    texts = dict.fromkeys(shape[:-1], asked) | {shape[-1]: ({} if shape[1:] else asked) | {"assistant": answer}}
+    if shape[-1] in REJECTED:
+        texts[REJECTED[shape[-1]]] = texts[shape[-1]] | {"assistant": "I do not know that code."}
+    made = {name: _blank(name, value) for name, value in flat.items()}
+    for name, own in texts.items():
+        made |= {column: _column_like(flat[column], own, question) for column in columns_named(flat, [name])}
+    if flat is not record:
+        made["input"] = {name: made.pop(name) for name in unpacked(record["input"])}
+    return made
 
 # %% ../../nbs/lib/data/canaries.ipynb #17e8fe86
 @dataclass(frozen=True)

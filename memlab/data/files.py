@@ -63,20 +63,23 @@ def reading(source: object) -> Iterator[None]:
         raise
     except MemoryError:
         raise MemlabError(f"{source} does not fit in this machine's memory. Take a sample.") from None
+    except ImportError as error:
+        raise MemlabError(f"Cannot read {source}: {first_line(error)}.") from error
     except Exception as error:
-        raise MemlabError(f"Cannot read {source}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
+        damaged = f"it is damaged, or not in the format that its name says ({type(error).__name__})"
+        raise MemlabError(f"Cannot read {source}: {getattr(error, 'strerror', None) or damaged}.") from None
 
 # %% ../../nbs/lib/data/files.ipynb #ffd177de
-def saved_bytes(path: Path) -> bytes:
-    """A file's bytes. It may be a pipe."""
-    with reading(path):
-        require_size(path, path.stat().st_size)
+def saved_bytes(path: Path, source: object = None) -> bytes:
+    """A file's bytes. It may be a pipe. Errors call it `source`, if that is given."""
+    with reading(source := source or path):
+        require_size(source, path.stat().st_size)
         if path.is_char_device() and not path.samefile("/dev/stdin"):
-            raise OSError("it is a device")
+            raise MemlabError(f"Cannot read {source}: it is a device.")
         with path.open("rb") as file:
             kept = io.BytesIO()
             while chunk := file.read(CHUNK):
-                require_size(path, kept.write(chunk) and kept.tell())
+                require_size(source, kept.write(chunk) and kept.tell())
         return kept.getvalue()
 
 # %% ../../nbs/lib/data/files.ipynb #f6ee5e79
@@ -136,9 +139,9 @@ def _refuse_damaged_utf8(data: bytes, source: object) -> None:
 # %% ../../nbs/lib/data/files.ipynb #f9368a78
 def _guess_notes(name: str, text: str, encoding: str) -> Iterator[str]:
     if odd := re.search(r"[^\0-\x7f]", text):
-        shown = " ".join(text[max(odd.start() - 10, 0) : odd.end() + 10].split())
-        guess = f"{name} is not UTF-8. It was read as {encoding}, as in {shown!r}"
-        yield f"{guess}; if that is garbled, pass --encoding."
+        line = text.count("\n", 0, odd.start()) + 1
+        guess = f"{name} is not UTF-8. It was read as {encoding}, which first matters on line {line}"
+        yield f"{guess}; if it has another encoding, pass --encoding."
 
 # %% ../../nbs/lib/data/files.ipynb #b6ba65fd
 def file_kind(path: Path) -> str:
@@ -148,12 +151,16 @@ def file_kind(path: Path) -> str:
 
 @dataclass
 class InputFile:
-    """A file, with the `encoding` and the `sheet` that the user named, and its `name` in reports."""
+    """A file, with the `encoding` and the `sheet` that the user named, and its `name` in reports.
+
+    If its path `is_private`, errors use that name too.
+    """
 
     path: Path
     encoding: str | None = None
     sheet: str | None = None
     name: str = ""
+    is_private: bool = False
     notes: list[str] = field(default_factory=list, init=False)
     source: Source = field(init=False, repr=False)
 
@@ -161,10 +168,10 @@ class InputFile:
         self.name, self.kind = self.name or self.path.name, file_kind(self.path)
 
     def __str__(self) -> str:
-        return str(self.path)
+        return self.name if self.is_private else str(self.path)
 
     def read_bytes(self) -> bytes:
-        saved = saved_bytes(self.path)
+        saved = saved_bytes(self.path, self)
         self.source = Source(self.name, hashlib.sha256(saved).hexdigest())
         return gunzipped(saved, self)
 
@@ -222,9 +229,11 @@ def parse_json(text: str, where: str, **options: Any) -> Any:
             return value
     except RecursionError:
         pass
-    except ValueError as error:
-        at = getattr(error, "pos", 0)
-        said = first_line(error) if "\n" in text else getattr(error, "msg", first_line(error))
-        near = " ".join(text[max(at - 12, 0) : at + 12].split())
-        raise MemlabError(f"{where} is not valid JSON near {near!r}: {said}.") from error
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
+        is_curly = text.startswith(tuple("“”‘’"), error.pos)
+        cause = "A curly quote stands for a straight one" if is_curly else re.sub("( starting)? at$", "", error.msg)
+        raise MemlabError(f"{where} is not valid JSON at {place}: {cause}.") from None
+    except ValueError:
+        raise MemlabError(f"{where} holds a number with too many digits.") from None
     raise MemlabError(f"{where} nests lists or objects more than {NESTING} deep.")

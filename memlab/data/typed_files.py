@@ -22,6 +22,7 @@ from pyarrow.parquet import ParquetFile, read_metadata
 from ..core.errors import MemlabError
 from .dialects import SAMPLE_ROWS, Numbered
 from .files import InputFile, open_archive, reading, require_size
+from .safe_names import listed, named
 
 # %% ../../nbs/lib/data/typed_files.ipynb #d52103e7
 WORKBOOKS = ("xlsx", "xlsm")
@@ -56,8 +57,9 @@ def _chosen_sheet(book: Any, file: InputFile) -> str | None:
         return file.sheet or next(iter(filled), None)
     tables = [title for title in filled if _holds_table(book[title])]
     if file.sheet is not None or len(tables) != 1:
-        raise MemlabError(f"{file} has the sheets {', '.join(filled)}. Name one with --sheet (sheet= in Python).")
-    file.notes.append(f"Of the sheets of {file.name}, only {tables[0]!r} was read; --sheet names another.")
+        raise MemlabError(f"{file} has these sheets: {listed(filled)}. Name one with --sheet (sheet= in Python).")
+    sheet = named("sheet", tables[0], book.sheetnames.index(tables[0]) + 1)
+    file.notes.append(f"Of {file.name}, only {sheet} was read; --sheet names another.")
     return tables[0]
 
 # %% ../../nbs/lib/data/typed_files.ipynb #36c15a63

@@ -20,19 +20,23 @@ _NARROW, _FEWEST_BREAKS = range(20, 60), 5
 
 def _is_narrowly_wrapped(text: str) -> bool:
     lines = [line.rstrip() for line in text[:20_000].split("\n")]
-    breaks = [(line, following.split()[0]) for line, following in pairwise(lines) if line and following]
+    breaks = [(line, following) for line, following in pairwise(lines) if line and following]
     if len(breaks) < _FEWEST_BREAKS:
         return False
     width = sorted(len(line) for line, _ in breaks)[len(breaks) * 19 // 20]
+    if width not in _NARROW:
+        return False
+    breaks = [(line, following.split()[0]) for line, following in breaks]
     forced = sum(len(line) + 1 + len(word) > width for line, word in breaks)
     in_sentence = sum(line[-1].isalpha() and word[0].islower() for line, word in breaks)
-    return width in _NARROW and forced > 0.8 * len(breaks) and in_sentence > 0.4 * len(breaks)
+    return forced > 0.8 * len(breaks) and in_sentence > 0.4 * len(breaks)
 
 # %% ../../nbs/lib/data/typography.ipynb #44277ee5
 def _has_no_break_spaces(text: str) -> bool:
     """A few are ordinary, as between a number and its unit. A line with no other kind is not."""
-    lines = text.split("\n") if "\xa0" in text else ()
-    return any(" " not in line and len(re.findall(r"\w\W?\xa0(?=\w)", line)) > 1 for line in lines)
+    if "\xa0" not in text:
+        return False
+    return any(" " not in line and len(re.findall(r"\w\W?\xa0(?=\w)", line)) > 1 for line in text.split("\n"))
 
 
 def _has_padded_lines(text: str) -> bool:

@@ -6,8 +6,10 @@
 __all__ = ['TrainingData', 'document_training_data', 'read_documents_or_table', 'read_training_data']
 
 # %% ../../nbs/lib/lab/training_data.ipynb #02dac8bb
+import json
 import os
 import warnings
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,11 +20,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..backends.tokenization import Tokenization
+from ..backends.transcripts import training_text, transcripts
 from ..core.errors import MemlabError
 from ..data.documents import Document, read_documents
 from ..data.files import file_kind
 from ..data.passages import prefix_length
-from ..data.record_files import JSON_KINDS, RECORD_KINDS, NoTextColumn
+from ..data.record_files import JSON_KINDS, RECORD_KINDS, NoTextColumn, sayings
 from ..data.records import DatasetRecord, Records, chat_parts, plain_parts, read_records
 from ..data.table_reader import read_table
 from ..data.tables import Table
@@ -59,7 +62,32 @@ def document_training_data(
     return TrainingData("document", texts, lambda names: [example for name in names for example in pieces[name]])
 
 # %% ../../nbs/lib/lab/training_data.ipynb #4340ee08
+def _reply_spans(record: DatasetRecord, text: str) -> list[tuple[int, int]]:
+    """Where each thing that the assistant says stands in `text`. There are none if anything is missing."""
+    spans, end = [], 0
+    for turn in record.messages:
+        for saying in map(str.strip, sayings(turn)):
+            forms = (saying, json.dumps(saying, ensure_ascii=False)[1:-1])
+            if not (found := [(at, at + len(form)) for form in forms if (at := text.find(form, end)) >= 0]):
+                return []
+            start, end = min(found)
+            spans += [(start, end)] if turn["role"] == "assistant" else []
+    return spans
+
+
+def _template_example(record: DatasetRecord, tokenization: Tokenization, length: int | None) -> Example | None:
+    [transcript] = transcripts(tokenization, [training_text(tokenization, record)])
+    ids, ends, opening = (tokenization.start + transcript.ids)[:length], transcript.ends, len(tokenization.start)
+    if not (spans := _reply_spans(record, transcript.text)):
+        return None
+    checked = {at + opening for a, b in spans for at in range(bisect_right(ends, a), bisect_left(ends, b) + 1)}
+    return Example(ids, {record.id: sorted(at for at in checked if 0 < at < len(ids))})
+
+
 def _record_examples(record: DatasetRecord, tokenization: Tokenization, length: int | None) -> list[Example]:
+    is_plain = not record.tools and all(len(turn) == 2 for turn in record.messages)
+    if tokenization.template and not is_plain and (example := _template_example(record, tokenization, length)):
+        return [example]
     parts = (list(chat_parts(record)) if tokenization.template else []) or list(plain_parts(record))
     opening, made = tokenization.start, []
     for one in passes(tokenization, parts):
@@ -74,7 +102,7 @@ def _record_training_data(
     records: Sequence[DatasetRecord], tokenization: Tokenization, length: int | None
 ) -> TrainingData:
     pieces = {record.id: _record_examples(record, tokenization, length) for record in records}
-    texts = {record.id: record.text for record in records}
+    texts = {record.id: record.written for record in records}
     return TrainingData("record", texts, lambda names: [example for name in names for example in pieces[name]])
 
 # %% ../../nbs/lib/lab/training_data.ipynb #157dae17
@@ -126,7 +154,8 @@ def _conversations(data: Any, encoding: str | None) -> Records | None:
     """None unless most of `data` reads as records with a reply, and it has no column of text."""
     with suppress(MemlabError):
         records = read_records(data, extras=["text"], encoding=encoding)
-        if len(records) > len(records.skipped) and all(record.messages and not record.extras for record in records):
+        has_replies = all((record.messages or record.rejected) and not record.extras for record in records)
+        if len(records) > len(records.skipped) and has_replies:
             return records
     return None
 
