@@ -107,15 +107,15 @@ def test_a_model_without_probabilities_is_asked_to_complete_records(tokenizer):
 
 
 def test_bad_records_are_named_and_the_rest_audited_from_the_command_line(tuned, tmp_path):
-    unanswered = {"messages": [{"role": "user", "content": "Anyone?"}]}
-    bad = [{"question": "No answer?"}, unanswered, {"id": "long", "question": "kelp " * 2000, "answer": "yes"}, SEEN[0]]
+    silent = {"messages": [{"role": "user", "content": ""}]}
+    bad = [{"question": "No answer?"}, silent, {"id": "long", "question": "kelp " * 2000, "answer": "yes"}, SEEN[0]]
     files = write_lines(tmp_path / "set.jsonl", SEEN + bad), write_lines(tmp_path / "unseen.jsonl", UNSEEN)
     command = ["audit-dataset", files[0], "--controls", files[1], "--model", tuned, "--out", tmp_path / "run"]
     result = CliRunner().invoke(app, [*map(str, command), "--no-check", "--fail-on", "evidence"])
     assert result.exit_code == 3, result.output
     items = memlab.open_run(tmp_path / "run").items
     reasons = " ".join(items.reason[items.status == "skipped"])
-    for fault in ("line 25 has no 'answer'", "line 26 has no assistant turn", "long: it has", "repeats an earlier"):
+    for fault in ("line 25 has no 'answer'", "line 26 holds no text", "long: it has", "repeats an earlier"):
         assert fault in reasons
     assert items.score.notna().sum() == 48
     assert json.loads((tmp_path / "run/summary.json").read_text())["verdict"] == "above controls"

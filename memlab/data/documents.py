@@ -36,7 +36,8 @@ from memlab.data.record_files import (
     source_name,
     tidy,
 )
-from .records import CONVERSATIONS, needed_columns, shape_of, shaped, skipped_note
+from .records import shaped, skipped_note
+from .shapes import CONVERSATIONS, needed_columns, shape_of
 from .typography import typography_notes
 
 # %% ../../nbs/lib/data/documents.ipynb #5e99f10a
@@ -146,7 +147,7 @@ def _text(record: Mapping[Any, Any], where: str, chosen: str | None) -> str:
     column = _text_column(record, where, chosen)
     if column is None and not chosen:
         if shape := shape_of(tuple(record), CONVERSATIONS, whole=True):
-            return shaped(record, shape).text
+            return shaped(record, shape).written
         if len(record) == 1 and not columns_named(record, ("id", "domain")):
             [column] = record
     if column is None:

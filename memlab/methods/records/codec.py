@@ -47,7 +47,7 @@ class CoDeC(RecordMethod):
     )
 
     def neighbour(self, drawn: Sequence[DatasetRecord], at: int) -> str:
-        return drawn[at - 1].text[:_CHARACTERS]
+        return drawn[at - 1].written[:_CHARACTERS]
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         alone = model.score([("", item.text[:_CHARACTERS]) for item in items])

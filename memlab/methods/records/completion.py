@@ -91,7 +91,7 @@ class Completion(RecordMethod):
         require_at_least(0, samples=self.samples)
 
     def neighbour(self, drawn: Sequence[DatasetRecord], at: int) -> str:
-        return drawn[at - 1].text[: 5 * _MOST_HIDDEN] if len(drawn) > 1 else ""
+        return drawn[at - 1].written[: 5 * _MOST_HIDDEN] if len(drawn) > 1 else ""
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         hidden = [list(halves(item.records[0])) for item in items]

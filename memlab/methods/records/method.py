@@ -34,12 +34,12 @@ class RecordItem:
 
     @property
     def text(self) -> str:
-        return JOINT.join(record.text for record in self.records)
+        return JOINT.join(record.written for record in self.records)
 
     @classmethod
     def stored(cls, item: Json) -> "RecordItem":
         """From the evidence in a run folder."""
-        records = (DatasetRecord(**own | {"messages": tuple(own["messages"])}) for own in item["records"])
+        records = map(DatasetRecord.stored, item["records"])
         return cls(item["id"], tuple(records), item["neighbour"])
 
 # %% ../../../nbs/lib/methods/records/method.ipynb #d6e1ba86

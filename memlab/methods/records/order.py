@@ -43,7 +43,7 @@ def other_orders(size: int, count: int, seed: int) -> list[tuple[int, ...]]:
 def _orderings(item: RecordItem, shuffles: int, seed: int) -> list[str]:
     """The shard as published, and then its shuffles."""
     others = other_orders(len(item.records), shuffles, derive_seed(seed, item.text))
-    return [item.text, *(JOINT.join(item.records[at].text for at in order) for order in others)]
+    return [item.text, *(JOINT.join(item.records[at].written for at in order) for order in others)]
 
 
 def _preference(scores: Iterable[TokenScores]) -> Json:
@@ -80,7 +80,7 @@ class OrderTest(RecordMethod):
 
     def items(self, model: Model, records: Sequence[DatasetRecord], limit: int | None, seed: int) -> list[RecordItem]:
         kept, room = records[:limit], min(model.context_length or _LONGEST_SHARD, _LONGEST_SHARD) - 2
-        texts = [record.text + JOINT for record in kept]
+        texts = [record.written + JOINT for record in kept]
         # A joint may cost a token more between two records than at the end of one.
         lengths = [1 + len(model.tokenizer.encode(t, verbose=False) if model.tokenizer else t.split()) for t in texts]
         places = shards(lengths, self.shard, room)
