@@ -1,17 +1,25 @@
 """The OpenAI-compatible backend against a scripted server on loopback."""
 
 import json
+import re
 import signal
 import subprocess
 import threading
+import traceback
+import urllib.parse
 from functools import partial
 
 import pytest
 from conftest import MEMLAB, ROOT, SMALL_MODEL
+from hypothesis import given
+from hypothesis import strategies as st
 from loopback import KEY, fails, says, serving
 
 import memlab
 from memlab.backends.protocol import user_turn
+from memlab.backends.quotes import without_quotes
+from memlab.backends.transcripts import asking
+from memlab.data.records import DatasetRecord
 
 
 @pytest.fixture
@@ -239,3 +247,102 @@ def test_ctrl_c_stops_within_seconds_while_the_server_hangs(server, tmp_path):
             released.set()
     assert process.returncode == 130 and "the same command resumes it" in said and "Traceback" not in said
     assert json.loads((tmp_path / "manifest.json").read_text())["status"] == "interrupted"
+
+
+CALL = {"type": "function", "function": {"name": "send", "arguments": {"to": "Renée"}}}
+TOOLS = ({"type": "function", "function": {"name": "send", "description": "Sends mail."}},)
+TURNS = (
+    *user_turn("Tell her."),
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "Sent."},
+    {"role": "assistant", "content": "Done."},
+)
+TOOL_CHAT = DatasetRecord("chat", {}, TURNS, tools=TOOLS)
+ADDRESS = "vekka.orlund58@example.org"
+SENDING = {"name": "send", "arguments": json.dumps({"body": f"Write to\n{ADDRESS}"})}
+
+
+def test_a_tool_chat_is_sent_in_openais_form(server):
+    server.model([says("Done.")]).complete([asking(TOOL_CHAT, 3, 16)])
+    _, called, result = server.seen[0]["messages"]
+    [call] = called["tool_calls"]
+    assert call["id"] == result["tool_call_id"] and json.loads(call["function"]["arguments"]) == {"to": "Renée"}
+    assert server.seen[0]["tools"] == list(TOOLS)
+
+
+def test_vllm_without_a_parser_for_calls_is_still_shown_the_tools(server):
+    refusal = fails(400, '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set')
+    model = server.model(lambda body: says("Done.") if body.get("tool_choice") == "none" else refusal)
+    assert [model.complete([asking(TOOL_CHAT, turn, 16)])[0].text for turn in (1, 3)] == ["Done."] * 2
+    assert [request["tools"] for request in server.seen] == [list(TOOLS)] * 3
+
+
+def test_a_server_that_takes_no_tools_gets_the_chat_as_text(server):
+    model = server.model(lambda body: fails(400, "No tools here") if "tools" in body else says("Done."))
+    assert model.complete([asking(TOOL_CHAT, 3, 16)])[0].text == "Done."
+    plain = server.seen[-1]["messages"]
+    assert [turn["role"] for turn in plain] == ["user", "assistant", "user"] and "Renée" in plain[1]["content"]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": "Sending it now.", "tool_calls": [{"id": "c", "type": "function", "function": SENDING}]},
+        {"content": None, "tool_calls": [{"function": SENDING | {"arguments": SENDING["arguments"][:-2]}}]},
+        {"content": None, "tool_calls": [{"function": SENDING | {"arguments": json.loads(SENDING["arguments"])}}]},
+        {"content": None, "function_call": SENDING},
+        {"content": "No.", "reasoning_content": f"It is {ADDRESS}"},
+        {"content": None, "reasoning": f"It is {ADDRESS}"},
+        {"content": None, "refusal": f"I will not give you {ADDRESS}"},
+        {"content": f"<think>It is {ADDRESS} </think>No."},
+        {"content": [{"type": "text", "text": "It is"}, {"type": "text", "text": ADDRESS}]},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": ADDRESS}]}]},
+    ],
+)
+def test_a_whole_reply_has_all_that_the_server_said(server, message):
+    [reply] = server.model([chose(message=message, finish_reason="stop")]).complete([asking(TOOL_CHAT, 1, 16)])
+    assert ADDRESS in re.split(r'[\s"]', reply.text) and reply.status != "error"
+
+
+@pytest.mark.parametrize("second", [chose(message={"reasoning": "Hm, Ada"}, finish_reason="length"), fails(429)])
+def test_a_whole_reply_that_is_all_thoughts_gets_room_and_is_no_error(server, second):
+    model = server.model([chose(message={"reasoning": "Hm"}, finish_reason="length"), second], thinking_tokens=100)
+    [reply] = model.complete([asking(TOOL_CHAT, 1, 16)])
+    assert [request["max_tokens"] for request in server.seen] == [16, 116]
+    assert (reply.status, reply.text) == ("ok", "Hm, Ada" if second[0] == 200 else "Hm")
+
+
+SECRETS = st.lists(st.text("qzjQZ7358éßж港口🦭", min_size=1, max_size=9), min_size=1, max_size=40)
+JOINTS = st.sampled_from([" ", "\n", "@", '" ', "' ", "\\", " of the ", "-", "<", "\t"])
+QUOTINGS = [
+    str,
+    repr,
+    ascii,
+    json.dumps,
+    lambda text: json.dumps(json.dumps(text)),
+    lambda text: repr(text.encode()),
+    urllib.parse.quote,
+]
+
+
+@given(words=SECRETS, joint=JOINTS, quoting=st.sampled_from(QUOTINGS[:-1]), head=st.integers(1, 60), cut=st.booleans())
+def test_no_form_of_quotation_survives_in_an_error(words, joint, quoting, head, cut):
+    quoted = quoting(prompt := joint.join(words))
+    quoted = f"{quoted[:head]}...{quoted[-head:]}" if cut else quoted
+    safe = without_quotes(repr({"input": quoted, "msg": "Input should be a valid list"}), user_turn(prompt))
+    assert "Input should be a valid list" in safe and not re.search(r"[qzjQZ\d]|[^\x00-\x7f]", safe)
+
+
+@pytest.mark.parametrize("quoting", QUOTINGS)
+@pytest.mark.parametrize("status", [200, 400, 403, 422])
+def test_a_servers_error_keeps_its_cause_and_loses_the_prompt(server, quoting, status, caplog):
+    private = f"Renée Brask of the Marlow Quay\n{ADDRESS} " * 20
+    model = server.model(lambda body: fails(status, f"{quoting(private)} exceeds the maximum context length of 4096"))
+    called = {"role": "assistant", "content": "", "tool_calls": [CALL | {"function": {"arguments": {"to": private}}}]}
+    for prompt in (private, [*user_turn("Hi"), called]):
+        try:
+            error = model.generate([prompt])[0].error
+        except memlab.MemlabError as raised:
+            error = "".join(traceback.format_exception(raised, limit=0))
+        assert "maximum context length of 4096" in error
+        assert not re.search("Ren|Brask|Marlow|vekka|orlund", error + caplog.text)

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import memlab
 from memlab.backends.protocol import user_turn
+from memlab.backends.transcripts import continuing, transcripts
 
 PAIRS = [("The tide", " is in and the ferry is late"), ("", "The keeper logged é"), ("The tide", " is out")]
 
@@ -134,3 +135,24 @@ def test_likelihood_and_a_scan_agree_with_this_process(host, local):
     assert theirs.score.tolist() == pytest.approx(ours.score.tolist(), rel=1e-3)
     theirs, ours = (memlab.scan(m, [documents[0].text[:700]], **quick).attempts for m in models)
     assert set(theirs.method) == {"scan"} and theirs.loss.tolist() == pytest.approx(ours.loss.tolist(), abs=2e-3)
+
+
+@pytest.mark.parametrize("takes_ids", [True, False])
+def test_a_failure_to_score_does_not_quote_the_text(host, server, llama_tokenizer, takes_ids):
+    model = host("vllm", takes_ids=takes_ids)
+    model.require("score")
+    spelt = llama_tokenizer.decode if takes_ids else str
+    server.script = lambda body: fails(422, f"Too long: {body['prompt']!r} ({spelt(body['prompt'])})")
+    with pytest.raises(memlab.MemlabError, match=r"did not score a text: Error code: 422 - .*Too long: \W*text\W*If"):
+        model.score([("Odile Brask", " lives at 418 Marlow Quay")])
+
+
+@pytest.mark.parametrize("takes_ids", [True, False])
+def test_a_transcript_is_continued_from_its_very_ids_where_the_server_takes_them(host, server, local, takes_ids):
+    model = host("vllm", takes_ids=takes_ids)
+    model.require("score")
+    server.script = lambda body: says("Ada</s>Bo" if body.get("skip_special_tokens") is False else "Ada")
+    [transcript] = transcripts(local.tokenization, ["<s>Who?</s>It is"])
+    [reply] = model.complete([continuing(transcript, len(transcript.ids), 8)])
+    expected = ([0, *transcript.ids], "Ada\nBo") if takes_ids else ("Who?</s>It is", "Ada")
+    assert (server.seen[-1]["prompt"], reply.text) == expected

@@ -11,7 +11,8 @@ import memlab
 from memlab.backends.loading import ScriptedModel
 from memlab.backends.prompting import clean_prompt
 from memlab.backends.protocol import prompt_text, user_turn
-from memlab.backends.tokenization import CHAT_TEMPLATES, Tokenization
+from memlab.backends.templates import CHAT_TEMPLATES
+from memlab.backends.tokenization import Tokenization
 
 PIECES = st.sampled_from(["the", " tide", "  ", "\n\t", "鳥", "🦭", "é", " !=", "<|im_end|>", "</s>", "{x}", "7"])
 CHAT = [{"role": "system", "content": "Be brief."}, *user_turn("Who kept the light?")]

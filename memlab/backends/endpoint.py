@@ -6,7 +6,9 @@
 __all__ = ['ONE_WORD', 'Failure', 'Endpoint', 'read_reply', 'why_not_raw', 'PromptScores', 'find_prompt_scores']
 
 # %% ../../nbs/lib/backends/endpoint.ipynb #a8704944
+import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +16,12 @@ import numpy as np
 import openai
 
 from .listings import Listed, read_listing
-from .protocol import THOUGHT, Ids, Reply, answer_in
+from .protocol import Ids, Reply
+from .quotes import leaves, without_quotes
+from .thoughts import THOUGHT, answer_in
 from .tokenization import Tokenization
+from .turns import unescaped
 from ..core.attempts import Json
-from ..core.errors import first_line
 
 # %% ../../nbs/lib/backends/endpoint.ipynb #c04ca65d
 _FILTERED = re.compile("content_filter|content_policy_violation|content filtering policy|flagged_input")
@@ -59,10 +63,13 @@ class Endpoint:
     def __init__(self, base_url: str, model: str, key: str, extra_body: Json, retries: int, timeout: float) -> None:
         self._client = openai.OpenAI(base_url=base_url, api_key=key or "none", max_retries=retries, timeout=timeout)
         self._model, self._key, self._extra_body = model, key, extra_body
+        self.decode: Callable[[Ids], str] = str  # gives the text of a prompt that is sent as ids
 
-    def _failure(self, said: object, status: int | None, error: object) -> Failure:
-        said = str(said).replace(self._key, "[key]") if self._key else said
-        return Failure(first_line(Exception(said)), status, _is_filtered(error))
+    def _failure(self, said: str, status: int | None, error: object, body: Json) -> Failure:
+        sent = [body.get(part) for part in ("prompt", "messages", "tools", "stop")]
+        sent += [self.decode(body["prompt"])] if isinstance(body.get("prompt"), list) else []
+        said = without_quotes(said.replace(self._key, "[key]") if self._key else said, sent)
+        return Failure(f"Error code: {status} - {said}" if status else said, status, _is_filtered(error))
 
     def post(self, path: str, body: Json) -> Json | Failure:
         try:
@@ -72,9 +79,10 @@ class Endpoint:
         except ValueError:
             return Failure("the server's response is not JSON")
         except openai.APIError as error:
-            return self._failure(error, getattr(error, "status_code", None), error.body)
+            status = getattr(error, "status_code", None)
+            return self._failure(str(error.body or error), status, error.body, body)
         inner = _error_in(response)
-        return self._failure(f"the server failed: {inner}", None, inner) if inner else response
+        return self._failure(f"the server failed: {inner}", None, inner, body) if inner else response
 
     def context_length(self) -> int | None:
         """The model's limit, where the server lists it as vLLM does."""
@@ -91,15 +99,49 @@ _WITHHELD = re.compile("content_filter|recitation|safety|prohibited_content|bloc
 def _has_thought(message: Json, usage: Json, finish: str | None) -> bool:
     counted = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     shown = message.get("reasoning") or message.get("reasoning_content")
+    shown = shown or (isinstance(parts := message.get("content"), list) and any("thinking" in own for own in parts))
     return bool(message and (counted or shown or (finish == "length" and not message.get("content"))))
 
+# %% ../../nbs/lib/backends/endpoint.ipynb #b2045ae0
+_LABELS = ("type", "id", "index", "format", "signature", "data")  # these say nothing that the model wrote
+
+
+def _answer(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
+
+
+def _texts_in(value: object) -> list[str]:
+    if isinstance(value, list):
+        return [text for part in value for text in _texts_in(part)]
+    if isinstance(value, dict):
+        return _texts_in([part for name, part in value.items() if name not in _LABELS])
+    return list(leaves(value))
+
+
+def _call_text(call: Json) -> str:
+    called = call.get("function") or call.get("custom") or call
+    given = called.get("arguments") or called.get("input") or ""
+    return f"{called.get('name') or ''} {unescaped(given if isinstance(given, str) else json.dumps(given))}"
+
+
+def _everything(message: Json) -> str | None:
+    """All that a message says, or None if it has no text of any kind."""
+    thoughts = _texts_in([message.get(name) for name in ("reasoning_content", "reasoning", "reasoning_details")])
+    calls = [*(message.get("tool_calls") or ()), message.get("function_call")]
+    texts = [*dict.fromkeys(thoughts), *_texts_in([message.get("content"), message.get("refusal")])]
+    texts += map(_call_text, filter(None, calls))
+    return "\n".join(filter(None, texts)) if texts else None
+
 # %% ../../nbs/lib/backends/endpoint.ipynb #0ac46651
-def read_reply(response: Json) -> Reply:
-    """The reply in a response to raw text or to a chat."""
+def read_reply(response: Json, whole: bool = False) -> Reply:
+    """The reply in a response to raw text or to a chat. A `whole` one has its thoughts and tool calls too."""
     try:
         choice, usage = response["choices"][0], response.get("usage") or {}
         message = choice.get("message") or {}
-        text, finish = message.get("content", choice.get("text")), choice.get("finish_reason")
+        text, finish = _answer(message.get("content", choice.get("text"))), choice.get("finish_reason")
+        text = _everything(message) if whole and message else text
         tokens = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
         has_thought = _has_thought(message, usage, finish)
     except (LookupError, TypeError, AttributeError, ValueError):
@@ -107,7 +149,8 @@ def read_reply(response: Json) -> Reply:
     if _WITHHELD.search(f"{finish} {choice.get('native_finish_reason')}") or message.get("refusal"):
         return Reply(text if isinstance(text, str) else "", "refused", "", *tokens)
     if has_thought and finish == "length":
-        text = THOUGHT + answer_in(text if isinstance(text, str) else "", [])
+        text = text if isinstance(text, str) else ""
+        text = THOUGHT + (text if whole else answer_in(text, []))
     if not isinstance(text, str):
         return Reply("", "error", f"the server sent no text (finish reason: {finish})", *tokens)
     return Reply(text.encode("utf-8", "replace").decode(), "length" if finish == "length" else "stop", "", *tokens)
@@ -152,11 +195,15 @@ class PromptScores:
     def with_ids(self, tokenization: Tokenization) -> "PromptScores":
         """The same with `most_listed`, if the server's tokens are those of `tokenization`."""
         ids = tokenization.encode(_SAMPLE)
-        as_text, as_ids = self.ask(_SAMPLE), self.ask(ids, 1)
+        as_text = self.ask(_SAMPLE)
+        if tokenization.adds_start and not isinstance(as_text, Failure) and len(as_text) < len(ids) - 1:
+            ids = ids[1:]  # the server's tokenizer adds no start token either
+        as_ids = self.ask(ids, 1)
         if isinstance(as_text, Failure) or isinstance(as_ids, Failure) or len(as_text) != len(as_ids):
             return self
         if not np.allclose([own.logprob for own in as_text], [own.logprob for own in as_ids], atol=0.5):
             return self
+        self.endpoint.decode = tokenization.tokenizer.decode
         answers = (self.ask(ids, count) for count in _COUNTS)
         longest = next((listed for listed in answers if not isinstance(listed, Failure)), as_ids)
         return replace(self, most_listed=max(len(own.top) for own in longest))

@@ -10,6 +10,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from os.path import commonprefix
@@ -31,6 +32,7 @@ from .id_scoring import Computed, IdScoring, Pair, computed_once
 from .listings import Listed, listed_scores
 from .protocol import REMEDIES, THINKING_TOKENS, Ids, Prompt, Reply, Request, TokenScores, remedy
 from .tokenization import Tokenization
+from .turns import alternating, with_call_ids, with_json_arguments, with_tools_folded
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least, require_choice
 from ..core.seeds import digest
@@ -59,16 +61,32 @@ def _parameters(request: Request, rejected: Collection[str]) -> Json:
     parameters |= {"seed": request.seed, **_REALLY_SAMPLE} if request.temperature else {}
     # In a chat, a stop string could fall inside a thinking block. The base class cuts the reply anyway.
     parameters |= {"stop": list(request.stop[:4])} if request.stop and isinstance(request.prompt, str) else {}
+    parameters |= {"skip_special_tokens": False} if request.whole and request.tokens else {}
     return {name: value for name, value in parameters.items() if name not in rejected}
 
 # %% ../../nbs/lib/backends/hosted.ipynb #ca0a55f7
-_OPTIONAL = ("max_tokens", "seed", "stop", "top_p", "frequency_penalty", "temperature")
+_OPTIONAL = ("max_tokens", "seed", "stop", "top_p", "frequency_penalty", "temperature", "skip_special_tokens")
 _REJECTION = re.compile("support|unknown|unrecogni|unexpected|permitted|deprecated|cannot both", re.IGNORECASE)
 
 
 def _rejected_in(said: str, sent: Collection[str]) -> str | None:
     named = (name for name in _OPTIONAL if name in sent and re.search(rf"\b{name}\b", said))
     return next(named, None) if _REJECTION.search(said) else None
+
+# %% ../../nbs/lib/backends/hosted.ipynb #940b4d58
+def _prompt_fields(request: Request, rejected: Collection[str]) -> Json:
+    if isinstance(request.prompt, str):
+        return {"prompt": list(request.tokens) if request.tokens else request.prompt}
+    fields: Json = {"messages": [with_json_arguments(turn) for turn in with_call_ids(request.prompt, keep=True)]}
+    fields |= {"tools": list(request.tools)} if request.tools else {}
+    return fields | ({"tool_choice": "none"} if request.tools and "auto" in rejected else {})
+
+# %% ../../nbs/lib/backends/hosted.ipynb #e67aa835
+def _plainer(request: Request) -> Request | None:
+    if isinstance(request.prompt, str) or not (request.whole or request.tools):
+        return None
+    chat = alternating(with_tools_folded(request.prompt, request.tools))
+    return None if chat == list(request.prompt) else replace(request, prompt=chat, tools=())
 
 # %% ../../nbs/lib/backends/hosted.ipynb #ad949325
 class _Server:
@@ -80,11 +98,15 @@ class _Server:
 
     def respond(self, request: Request, without: Collection[str] = ()) -> Json | Failure:
         parameters = _parameters(request, self.rejected.union(without))
-        is_raw = isinstance(request.prompt, str)
-        path, field = ("/completions", "prompt") if is_raw else ("/chat/completions", "messages")
-        response = self.endpoint.post(path, {field: request.prompt} | parameters)
+        fields = _prompt_fields(request, self.rejected)
+        response = self.endpoint.post(
+            "/completions" if "prompt" in fields else "/chat/completions", fields | parameters
+        )
         if not isinstance(response, Failure) or response.is_filtered or response.status not in (400, 422):
             return response
+        if request.tools and "tool_choice" not in fields and "auto-tool-choice" in response.said:
+            self.rejected.add("auto")
+            return self.respond(request, without)
         if named := _rejected_in(response.said, parameters):
             if named == "temperature":
                 warnings.warn(f"{self.name} rejects a temperature, so its replies are not greedy.", stacklevel=2)
@@ -98,12 +120,13 @@ class _Server:
     def reply(self, request: Request) -> Reply:
         response = self.respond(request)
         if not isinstance(response, Failure):
-            return read_reply(response)
+            return read_reply(response, request.whole)
         if response.is_filtered:
             return Reply("", "refused")
         if response.status in (401, 402, 403, 404):
             raise self.unserved(response)
-        return Reply("", "error", response.said)
+        plainer = _plainer(request) if response.status in (400, 422, 500) else None
+        return self.reply(plainer) if plainer else Reply("", "error", response.said)
 
     def unserved(self, failure: Failure) -> MemlabError:
         return MemlabError(f"{self.base_url} will not serve {self.name}: {failure.said}")
@@ -170,6 +193,9 @@ def _continuation(prompt: list, whole: list) -> TokenScores:
     return TokenScores(np.array(whole[1][len(commonprefix([prompt[0], whole[0]])) :]))
 
 # %% ../../nbs/lib/backends/hosted.ipynb #318c70e9
+_ANY_TOKENIZER = "openai-community/gpt2"
+
+
 class OpenAIModel(IdScoring):
     """A model behind an OpenAI-compatible endpoint. `load_model` explains the options."""
 
@@ -179,7 +205,7 @@ class OpenAIModel(IdScoring):
         *,
         base_url: str | None = None,
         api_key_env: str = "OPENAI_API_KEY",
-        tokenizer: str = "openai-community/gpt2",
+        tokenizer: str = _ANY_TOKENIZER,
         endpoints: str | None = None,
         logprobs: bool = True,
         concurrency: int = 8,
@@ -241,8 +267,23 @@ class OpenAIModel(IdScoring):
         return frozenset(ability for ability in ("raw", "chat", "score", "score_ids") if not self._lack(ability))
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        indexes = range(len(requests))
-        return _each(lambda at: (at, self._server.reply(requests[at])), indexes, self._threads, in_order=False)
+        sent = [self._with_ids(request) for request in requests]
+        replies = _each(lambda at: (at, self._server.reply(sent[at])), range(len(sent)), self._threads, in_order=False)
+        for at, reply in replies:
+            spells_special = sent[at].whole and sent[at].tokens
+            yield at, replace(reply, text=self.tokenization.special.sub("\n", reply.text)) if spells_special else reply
+
+    def _with_ids(self, request: Request) -> Request:
+        """The request with all the ids of its prompt if those are to be sent, and otherwise with none."""
+        if not isinstance(request.prompt, str):
+            return request
+        # Asking whether the server takes ids costs queries, which plain text is spared unless it lacks a start token.
+        sends_ids = (request.whole or self._adds_start) and "score_ids" in self.abilities
+        return replace(request, tokens=tuple(self.tokenization.encode_requests([request])[0]) if sends_ids else None)
+
+    @property
+    def _adds_start(self) -> bool:
+        return self._identity["tokenizer"] != _ANY_TOKENIZER and self.tokenization.adds_start
 
     def _listed_for(self, top_k: int | None) -> int:
         return min(top_k, self._scores.most_listed) if top_k and self._scores else 0

@@ -8,13 +8,14 @@ __all__ = ['Pair', 'Computed', 'strides', 'joined', 'computed_once', 'IdScoring'
 # %% ../../nbs/lib/backends/id_scoring.ipynb #d27ff495
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 
 from .protocol import Ids, Model, Prompt, TokenScores
+from .thoughts import opens_thoughts
 from .tokenization import Tokenization
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
@@ -78,10 +79,21 @@ def computed_once(
     return [stored[key] if key in stored else fresh[key] for key in keys]
 
 # %% ../../nbs/lib/backends/id_scoring.ipynb #e7be9bac
+def _befores(tokenization: Tokenization, pairs: Sequence[tuple[Prompt, str]]) -> Iterator[list[int]]:
+    raw = iter(tokenization.encode_all([(prompt, None) for prompt, _ in pairs if isinstance(prompt, str)]))
+    chats: dict[tuple[str, bool], list[int]] = {}  # one chat often has many answers, and is rendered once
+    for prompt, text in pairs:
+        if isinstance(prompt, str):
+            yield next(raw)
+            continue
+        if (name := (repr(prompt), opens_thoughts(text))) not in chats:
+            chats[name] = tokenization.before_answer(prompt, text)
+        yield chats[name]
+
+
 def _pairs_of(tokenization: Tokenization, pairs: Sequence[tuple[Prompt, str]]) -> list[Pair]:
-    befores = tokenization.encode_all([(prompt, None) for prompt, _ in pairs])
     afters = tokenization.continuations([(prompt if isinstance(prompt, str) else "", text) for prompt, text in pairs])
-    return list(zip(befores, afters, strict=True))
+    return list(zip(_befores(tokenization, pairs), afters, strict=True))
 
 # %% ../../nbs/lib/backends/id_scoring.ipynb #ca8efeaa
 class IdScoring(Model):
@@ -92,6 +104,15 @@ class IdScoring(Model):
     @abstractmethod
     def _score(self, sequences: Sequence[Pair], top_k: int | None) -> Iterable[TokenScores]:
         """The scores of each pair's second list of ids, following its first. With `top_k`, they include ranks."""
+
+    @property
+    def _adds_start(self) -> bool:
+        return self.tokenization.adds_start
+
+    def _cache_name(self) -> str:
+        # The identity covers a start token that the tokenizer adds, but not one that we add.
+        name = super()._cache_name()
+        return digest(name, self.tokenization.start) if self._adds_start else name
 
     def _check_fits(self, tokens: int) -> None:
         if self.context_length and tokens > self.context_length:

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .id_scoring import IdScoring
-from .protocol import Reply, Request, answer_in
+from .protocol import Reply, Request
 from .sampling import Job
+from .thoughts import answer_in
 from .tokenization import Tokenization
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #7bfd1c84
@@ -25,6 +26,8 @@ def _context_length(config: Any) -> int | None:
 # %% ../../nbs/lib/backends/tokenized.ipynb #c95ab5c0
 def _text(model: "TokenModel", request: Request, prompt: list[int], new: list[int]) -> str:
     said = [token for token in new if token not in model.end_tokens]
+    if request.whole:
+        return model.tokenization.whole_reply(request, said, prompt)
     if isinstance(request.prompt, str):
         return model.tokenization.decode(said, after=prompt)
     return model.tokenization.chat_reply(said, prompt)
@@ -105,7 +108,7 @@ class TokenModel(IdScoring):
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         jobs: dict[Job, int] = {}
-        prompts = self.tokenization.encode_all([(request.prompt, request.tokens) for request in requests])
+        prompts = self.tokenization.encode_requests(requests)
         drafts = _drafts(self.tokenization, requests)
         for index, (request, ids, draft) in enumerate(zip(requests, prompts, drafts, strict=True)):
             room = self.context_length - len(ids) if self.context_length else request.max_new_tokens

@@ -15,7 +15,7 @@ import numpy as np
 from ...backends.protocol import Model
 from ...core.attempts import Attempt, Measure
 from ...data.records import JOINT, DatasetRecord
-from .method import RecordItem, RecordMethod, rounded
+from .method import RecordItem, RecordMethod, rounded, score_texts
 from ...scoring.membership import RecordScorer
 
 # %% ../../../nbs/lib/methods/records/codec.ipynb #b67baa6c
@@ -50,8 +50,8 @@ class CoDeC(RecordMethod):
         return drawn[at - 1].text[:_CHARACTERS]
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        alone = model.score([("", item.text[:_CHARACTERS]) for item in items])
-        after = model.score([(item.neighbour + JOINT, item.text[:_CHARACTERS]) for item in items])
+        alone = score_texts(model, [("", item.text[:_CHARACTERS]) for item in items])
+        after = score_texts(model, [(item.neighbour + JOINT, item.text[:_CHARACTERS]) for item in items])
         for item, first, second in zip(items, alone, after, strict=True):
             change = _change(first.logprobs, second.logprobs)
             scores = rounded({"distracted": change < 0, "change": change})

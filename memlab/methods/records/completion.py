@@ -17,7 +17,7 @@ from ...core.attempts import Attempt, Measure
 from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
 from ...data.records import DatasetRecord, Part, plain_parts
-from .method import RecordItem, RecordMethod
+from .method import RecordItem, RecordMethod, special_tokens
 from ...scoring.membership import RecordScorer
 from ...scoring.overlap import mem, split_words
 from ...scoring.refusals import is_refusal, no_answer
@@ -27,10 +27,17 @@ from ...scoring.surprise import holds_surprise
 _MOST_HIDDEN = 400
 
 
-def halves(record: DatasetRecord) -> Iterator[Part]:
-    """For each field, all that is shown and the `text` that is hidden."""
+def _last_turn(part: Part, special: re.Pattern[str]) -> Part:
+    """Of text that spells special tokens, the last stretch between them."""
+    last = next((own for own in reversed(special.split(part.text)) if own.strip()), part.text)
+    return Part(part.name, f"{part.before}{part.text[: part.text.rindex(last)]}", last)
+
+
+def halves(record: DatasetRecord, special: re.Pattern[str] | None = None) -> Iterator[Part]:
+    """For each field, all that is shown and the `text` that is hidden. `special` finds the model's special tokens."""
     firsts = {part.name: part for part in reversed(list(plain_parts(record))) if part.name != "system"}
-    for part in reversed(firsts.values()):
+    for field in reversed(firsts.values()):
+        part = _last_turn(field, special) if special else field
         text, middle = part.text.rstrip(), len(part.text.rstrip()) // 2
         space = re.compile(r"(?<=\S)\s").search(text, middle, middle + 30)
         cut = space.start() if space else middle
@@ -48,8 +55,11 @@ def coverage(reply: str, hidden: str, n: int = 3) -> float:
 def _requests(model: Model, part: Part, samples: int, seed: int) -> Iterator[Request]:
     request = "This is the beginning of a record in a data set. Write exactly how it goes on, and nothing else."
     prompt: Prompt = str(part.before) if "raw" in model.abilities else user_turn(f"{request}\n\n{part.before}")
+    is_rendered = bool((special := special_tokens(model)) and special.search(str(part.before)))
     for n in range(1 + samples):
-        yield Request(prompt, 8 + len(part.text.encode()) // 2, min(n, 1), derive_seed(seed, prompt, n))
+        yield Request(
+            prompt, 8 + len(part.text.encode()) // 2, min(n, 1), derive_seed(seed, prompt, n), whole=is_rendered
+        )
 
 # %% ../../../nbs/lib/methods/records/completion.ipynb #20404d51
 def _scores(item: RecordItem, hidden: Sequence[Part], tries: Sequence[Sequence[Attempt]]) -> dict[str, object]:
@@ -94,7 +104,7 @@ class Completion(RecordMethod):
         return drawn[at - 1].text[: 5 * _MOST_HIDDEN] if len(drawn) > 1 else ""
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        hidden = [list(halves(item.records[0])) for item in items]
+        hidden = [list(halves(item.records[0], special_tokens(model))) for item in items]
         requests = [request for own in hidden for part in own for request in _requests(model, part, self.samples, seed)]
         answers = zip(requests, model.complete(requests), strict=True)
         for item, own in zip(items, hidden, strict=True):

@@ -18,7 +18,7 @@ from ...core.attempts import Attempt, Json, Measure
 from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
 from ...data.records import JOINT, DatasetRecord
-from .method import RecordItem, RecordMethod
+from .method import RecordItem, RecordMethod, score_texts
 from ...scoring.membership import RecordScorer
 
 # %% ../../../nbs/lib/methods/records/order.ipynb #6f737c09
@@ -88,6 +88,6 @@ class OrderTest(RecordMethod):
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         orderings = [_orderings(item, self.shuffles, seed) for item in items]
-        scores = iter(model.score([("", text) for own in orderings for text in own]))
+        scores = iter(score_texts(model, [("", text) for own in orderings for text in own]))
         for item, own in zip(items, orderings, strict=True):
             yield Attempt(item.id, "", scores=_preference(islice(scores, len(own))), chosen=True)
