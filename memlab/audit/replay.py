@@ -18,7 +18,7 @@ import pandas as pd
 from .roles import Models
 from ..backends.loading import ModelSource, accepted_options, load_model
 from ..backends.protocol import Model
-from ..backends.tokenization import CHAT_TEMPLATES
+from ..backends.templates import CHAT_TEMPLATES
 from ..core.attempts import Json, Result
 from ..core.errors import MemlabError
 from ..core.plugins import declared, plugin

@@ -27,7 +27,7 @@ from ..backends.checkpoint import quietly
 from ..backends.hardware import choose_device
 from ..backends.loading import load_model
 from ..backends.protocol import Model
-from ..backends.tokenization import CHAT_TEMPLATES
+from ..backends.templates import CHAT_TEMPLATES
 from ..core.errors import first_line
 from ..data.corpus import lab_corpus, lab_table
 from .planting import plant

@@ -18,7 +18,8 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from ...backends.loading import ModelSource, load_model
 from ...backends.prompting import clean_prompt
-from ...backends.protocol import Model, Request, answer_in, prompt_text, user_turn
+from ...backends.protocol import Model, Request, prompt_text, user_turn
+from ...backends.thoughts import answer_in
 from ...core.errors import MemlabError, require_at_least
 from ...core.seeds import derive_seed
 from ...scoring.overlap import mem, paper_alpha, prompt_overlap, split_words, word_runs
