@@ -265,7 +265,7 @@ def test_rendered_text_has_its_special_tokens_and_one_start_token(llama_tokenize
 
 
 def test_every_method_for_data_sets_reads_rendered_text_with_its_special_tokens(tokenizer):
-    model = Reciter(tokenizer, " the Orrin light.")
+    model = Reciter(tokenizer, " at the Orrin light.")
     turns = [[asked, assistant("Mail the keeper at the Orrin light.")] for asked in (ASK, AGAIN)]
     records = read_records([tokenizer.apply_chat_template(own, tokenize=False) for own in turns])
     for method in (memlab.CoDeC(), memlab.Completion(samples=0)):
