@@ -8,21 +8,27 @@ __all__ = ['ANY_DOMAIN', 'NAME_TAGGER', 'encoded', 'positive_chances', 'PromptCl
 # %% ../../nbs/lib/backends/encoders.ipynb #54492183
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import regex
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
 
 from .cache import Cache
 from .checkpoint import folder_hash, loading, safe_loading
-from .hardware import choose_device
+from .hardware import choose_device, pass_tokens
 from .protocol import Model, Reply, Request
 from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.seeds import digest
+from ..data.detectors.cues import pattern, plain
 from ..data.files import parse_json, read_text
 from ..data.values import Value
 
@@ -107,28 +113,94 @@ class PromptClassifier(Model):
 NAME_TAGGER = "dslim/bert-base-NER"
 
 
-def _tagger() -> Any:
-    from transformers import logging, pipeline
+def _tagger() -> tuple[Any, Any]:
+    from transformers import logging
 
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # it would list the checkpoint's unused weights
     try:
         with loading(NAME_TAGGER):
-            options = {"use_safetensors": safe_loading(NAME_TAGGER)["use_safetensors"]}
-            return pipeline("ner", NAME_TAGGER, aggregation_strategy="first", stride=64, model_kwargs=options)
+            network = AutoModelForTokenClassification.from_pretrained(NAME_TAGGER, **safe_loading(NAME_TAGGER))
+            return network.to(choose_device()), AutoTokenizer.from_pretrained(NAME_TAGGER, trust_remote_code=False)
     except MemlabError as error:
         raise MemlabError(f"{error} It finds people's names; to do without, leave 'name' out of --kinds.") from error
     finally:
         logging.set_verbosity(verbosity)
 
+# %% ../../nbs/lib/backends/encoders.ipynb #e66beece
+_CAPITALS = pattern(r"\b \p{Lu}{2,}+ (?:[ ,'’.-]{1,2} \p{Lu}++ \b)* \b")
+
+
+def _readable(text: str) -> str:
+    def titled(found: regex.Match[str]) -> str:
+        return found[0].title() if 4 < len(found[0]) == len(found[0].title()) else found[0]
+
+    return _CAPITALS.sub(titled, plain(text))
+
+# %% ../../nbs/lib/backends/encoders.ipynb #66592b46
+_PIECE, _MARGIN = 1000, 80
+
+
+@dataclass(frozen=True)
+class _Piece:
+    key: str
+    start: int  # of the piece, margin included, in its text
+    own: range  # where the names that count may start
+    tokens: Any
+
+
+def _pieces(tokenizer: Any, key: str, text: str, own: range) -> Iterator[_Piece]:
+    for part in (own[at : at + _PIECE] for at in range(0, len(own), _PIECE)):
+        start = max(part.start - _MARGIN, 0)
+        tokens = tokenizer(text[start : part.stop + _MARGIN], verbose=False).encodings[0]
+        if len(tokens) <= _LONGEST or len(part) == 1:
+            yield _Piece(key, start, part, tokens)
+        else:
+            for half in (part[: len(part) // 2], part[len(part) // 2 :]):
+                yield from _pieces(tokenizer, key, text, half)
+
+# %% ../../nbs/lib/backends/encoders.ipynb #f4c295b8
+def _people(piece: _Piece, labels: Sequence[str]) -> list[tuple[int, int]]:
+    names: list[tuple[int, int]] = []
+    is_open = False
+    for word, group in groupby(zip(piece.tokens.word_ids, piece.tokens.offsets, labels, strict=False), itemgetter(0)):
+        _, offsets, (label, *_) = zip(*group, strict=True)
+        is_name = word is not None and label.endswith("PER")
+        if is_name:
+            start, end = piece.start + offsets[0][0], piece.start + offsets[-1][1]
+            goes_on = is_open and (label == "I-PER" or start == names[-1][1])
+            names.append((names.pop()[0] if goes_on else start, end))
+        is_open = is_name
+    return [(start, end) for start, end in names if start in piece.own]
+
+# %% ../../nbs/lib/backends/encoders.ipynb #68578447
+_HELD = 1000
+
+
+@torch.inference_mode()
+def _tagged(texts: Mapping[str, str]) -> Iterator[tuple[str, list[tuple[int, int]]]]:
+    network, tokenizer = _tagger()
+    room = pass_tokens(network.device, 4 * network.config.hidden_size)
+    pieces = (p for key, text in texts.items() for p in _pieces(tokenizer, key, _readable(text), range(len(text))))
+    while held := sorted(islice(pieces, _HELD), key=lambda piece: -len(piece.tokens)):
+        while held:
+            size = max(room // len(held[0].tokens), 1)
+            batch, held = held[:size], held[size:]
+            rows = [torch.tensor(piece.tokens.ids[:_LONGEST]) for piece in batch]
+            ids = pad_sequence(rows, batch_first=True, padding_value=-1).to(network.device)
+            best = network(ids.clamp(min=0), attention_mask=ids >= 0).logits.argmax(-1).tolist()
+            for piece, row in zip(batch, best, strict=True):
+                yield piece.key, _people(piece, [network.config.id2label[label] for label in row])
+
 # %% ../../nbs/lib/backends/encoders.ipynb #826ea09d
 def find_names(texts: Sequence[str], cache: Cache | None = None) -> list[list[Value]]:
     """The people who are named in each text."""
-    by_key = {digest(NAME_TAGGER, text): text for text in texts}
-    spans = cache.read(by_key, json.loads) if cache else {}
-    if due := [key for key in by_key if key not in spans]:
-        for key, tags in zip(due, _tagger()([by_key[key] for key in due]), strict=True):
-            spans[key] = [(int(tag["start"]), int(tag["end"])) for tag in tags if tag["entity_group"] == "PER"]
+    keys = [digest(NAME_TAGGER, "with capitals", text) for text in texts]  # older entries lack names in capitals
+    spans = cache.read(keys, json.loads) if cache else {}
+    if due := {key: text for key, text in zip(keys, texts, strict=True) if key not in spans}:
+        spans |= {key: [] for key in due}
+        for key, found in _tagged(due):
+            spans[key] += found
         if cache:
             cache.write({key: json.dumps(spans[key]).encode() for key in due})
-    return [[Value("name", text[a:b], a) for a, b in spans[digest(NAME_TAGGER, text)]] for text in texts]
+    return [[Value("name", text[a:b], a) for a, b in sorted(spans[key])] for key, text in zip(keys, texts, strict=True)]
