@@ -142,12 +142,14 @@ def _spellings(value: str, text: str) -> Iterator[tuple[int, int]]:
             places = (place for place in range(start, end) if offsets[place] < offsets[place + 1])
             is_exact = offsets[start] == at and offsets[end] == at + len(wanted)
             if is_exact and all(b - a - 1 <= widest for a, b in pairwise(places)):
+                while unicodedata.combining(text[end : end + 1] or " "):
+                    end += 1
                 start -= len(before) if text.endswith(before, 0, start) else 0
                 yield start, end + (len(after) if text.startswith(after, end) else 0)
             at = whole.find(wanted, at + 1)
 
 # %% ../../nbs/lib/data/values.ipynb #fa0e791d
-_INSIDE_WORD = pattern(rf"(?<={JOINS}) (?<!\\[nrt]|\\u[0-9a-fA-F]{{4}}) [{JOINS}--[\u0300-\u036f]]")
+_INSIDE_WORD = pattern(rf"(?<={JOINS}) (?<!\\[nrt]|\\u[0-9a-fA-F]{{4}}) {JOINS}")
 _NUMBER_BEFORE, _NUMBER_AFTER = (
     pattern(r"(?<=\d[.-])\d | (?<=\d,)\d{3}(?!\d)"),
     pattern(r"(?<=\d) (?:[.-]\d|,\d{3}(?!\d))"),

@@ -9,6 +9,8 @@ __all__ = ['emails', 'known_keys', 'passwords', 'keys', 'codes']
 import re
 from collections.abc import Iterator
 
+import regex
+
 from .cues import JOINS, Span, cue_before, pattern, spans
 
 # %% ../../../nbs/lib/data/detectors/credentials.ipynb #1e4501c1
@@ -26,6 +28,7 @@ _KEY_FORMS = {
     "PRIVATE KEY": r"PRIVATE[ ]KEY(?:[ ]BLOCK)?-----\s{0,4} \K [A-Za-z0-9+/=]{16,} (?:\s{1,4}[A-Za-z0-9+/=]{2,}+(?=\s*[\n-]))*",
     "eyJ": r"(?<![A-Za-z0-9_-]) eyJ[\w-]{8,}+ \.[\w-]{8,}+ \.[\w-]*",
     "SG.": r"SG\.[\w-]{22}\.[\w-]{43}",
+    ".": r"\.[\w-]{6}\. (?<=(?<![\w-])(?P<lead>[MNO][\w-]{23,25}).{8}) [\w-]{27,}",
     ":AA": r"(?<!\d) \d{8,10}:AA[\w-]{33}",
     "hooks.slack.com": r"hooks\.slack\.com/services/ \K T\w{5,20}/B\w{5,20}/\w+",
     "@": r"://[^\s:/@]{0,64}: \K (?![$<{*]|(?i:password|pass|pwd|secret)@) [^\s/]{3,128} (?=@[\w\[])",
@@ -41,9 +44,9 @@ def known_keys(text: str) -> Iterator[Span]:
 # %% ../../../nbs/lib/data/detectors/credentials.ipynb #2385b188
 _PASSWORD_CUES = """password passwd pwd passphrase passcode passwort kennwort wachtwoord contraseña senha lösenord
 пароль 密码 密碼 口令 パスワード 비밀번호"""
-_PIN_CUES = "pin otp cvv cvc code token secret key 验证码 驗證碼 暗証番号"
+_PIN_CUES = ("pin", "otp", "cvv", "cvc", "code", "token", "secret", "key", "验证码", "驗證碼", "暗証番号")
 _PASSWORD_WORDS = [*_PASSWORD_CUES.split(), "mot de passe", "pass phrase", "seed phrase", "recovery phrase"]
-_LINK = r"""(?:[ ](?:for|to|of|on)(?:[ ][\w@.'-]{1,40}){1,3}?)? ["'*]{0,2}
+_LINK = r"""(?:[ ](?:for|to|of|on)(?:[ ][\w@.'-]{1,40}){1,3}?(?=:|[ ](?:is|was)\b))? ["'*]{0,2}
     (?P<link> [ ]?[:=](?!=) | [ ](?:is|was|ist|est|es|è|är|er|lautet|to)(?:[ ]now)?(?::|(?=\s)) | [是为為は는]:?)? [ ]{0,2} \**"""
 _AFTER_CUE = pattern(
     rf"""{_LINK} (?: ["'`“‘「] (?P<quoted>[^\s"'`”’」][^\n"'`”’」]{{2,79}}) ["'`”’」]
@@ -62,38 +65,38 @@ _JUMBLED = pattern(r"[a-z][A-Z] | [!@\#$%^&*+]\w")
 _IN_WORD, _GOES_ON = pattern(r"(?<=[A-Za-z])[a-z]"), pattern(r"[\w-]")
 _KEY_LENGTH = 20
 
+# %% ../../../nbs/lib/data/detectors/credentials.ipynb #ead603b7
+def _is_password(found: regex.Match[str], cue: str) -> bool:
+    password, link = found["quoted"] or found["word"], found["link"]
+    digits = sum(map(str.isdecimal, password))
+    if cue in _PIN_CUES:  # these have other meanings too
+        return digits >= (3 if cue.startswith("cv") else 4) and bool(_PIN.fullmatch(password))
+    if not link:
+        return digits >= 2 and not _SOURCE_CODE.search(password)
+    if link.endswith((":", "=")) and _SOURCE_CODE.search(password):
+        return False
+    return bool(digits or (not _ABOUT_PASSWORDS.fullmatch(password) if found["quoted"] else _JUMBLED.search(password)))
 
-def _password_at(text: str, at: int, is_sure: bool) -> tuple[int, int] | None:
-    """The password after a cue that ends at `at`. After a cue with other meanings, such as "code", it needs digits."""
-    if found := _AFTER_CUE.match(text, at):
-        part = "quoted" if found["quoted"] else "word"
-        password = found[part]
-        digits = sum(map(str.isdecimal, password))
-        if not is_sure:
-            is_password = digits >= (3 if text[at - 3 : at - 1].lower() == "cv" else 4) and _PIN.fullmatch(password)
-        elif part == "quoted":
-            is_password = found["link"] and (digits or not _ABOUT_PASSWORDS.fullmatch(password))
-        else:
-            is_password = digits >= (1 if found["link"] else 2) or (found["link"] and _JUMBLED.search(password))
-        is_assigned = (found["link"] or "=")[-1] in ":="
-        if is_password and not (is_assigned and _SOURCE_CODE.search(password)):
-            return found.span(part)
-    if is_sure and (found := _PLAIN_WORDS.match(text, at)) and found["link"] and found["link"][-1] not in "=o":
-        is_phrase = text[at - 6 : at].lower() == "phrase"
-        if (is_phrase or found["words"].count(" ") != 1) and not _ABOUT_PASSWORDS.search(found["words"]):
-            return found.span("words")
+
+def _password_after(cue: str, text: str, at: int) -> tuple[int, int] | None:
+    if (found := _AFTER_CUE.match(text, at)) and _is_password(found, cue):
+        return found.span("quoted" if found["quoted"] else "word")
+    found = None if cue in _PIN_CUES else _PLAIN_WORDS.match(text, at)
+    if found and found["link"] and not found["link"].endswith(("=", "to")):
+        is_two_words = found["words"].count(" ") == 1 and not cue.endswith("phrase")  # more often a remark
+        return None if is_two_words or _ABOUT_PASSWORDS.search(found["words"]) else found.span("words")
     return None
 
-
+# %% ../../../nbs/lib/data/detectors/credentials.ipynb #70051cd9
 def passwords(text: str) -> Iterator[Span]:
     lowered = text.replace("İ", "I").lower()  # the one letter that grows longer in lower case
-    for cue in (*_PASSWORD_WORDS, *_PIN_CUES.split()):
-        at, is_sure = -1, cue in _PASSWORD_WORDS
+    for cue in (*_PASSWORD_WORDS, *_PIN_CUES):
+        at = -1
         while (at := lowered.find(cue, at + 1)) >= 0:
             end = at + len(cue)
             is_whole = not cue.isascii() or not (_IN_WORD.match(text, at) or _GOES_ON.match(text, end))
-            if is_whole and (span := _password_at(text, end, is_sure)):
-                yield "key" if span[1] - span[0] >= _KEY_LENGTH and not is_sure else "code", *span
+            if is_whole and (span := _password_after(cue, text, end)):
+                yield "key" if cue in _PIN_CUES and span[1] - span[0] >= _KEY_LENGTH else "code", *span
 
 # %% ../../../nbs/lib/data/detectors/credentials.ipynb #4245c084
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
@@ -113,7 +116,7 @@ def _is_random(word: str) -> bool:
 
 
 def _is_code(word: str) -> bool:
-    if len(word) < 6 or not re.search("[A-Za-z]", word) or (len(word) < 40 and _ORDINARY_WORD.fullmatch(word)):
+    if len(word) < 6 or not re.search("[A-Za-z]", word) or (len(word) < 120 and _ORDINARY_WORD.fullmatch(word)):
         return False
     parts = re.split("[_-]", word)
     if _SERIAL.search(word) or any(len(part) >= 16 and _is_random(part) and not part.istitle() for part in parts):

@@ -45,7 +45,7 @@ _WITH_FULL_YEAR = pattern(
         ) \d{{4}}))"""
 )
 _WITH_SHORT_YEAR = pattern(
-    rf"""(?i) [./-]\d\d {_CLOSES} (?<= (?<![0-9A-Za-z=*+]|\d[./-]) (?P<lead>
+    rf"""(?i) [./-]\d\d {_CLOSES} (?<= (?<![0-9A-Za-z]|\d[./=*+-]) (?P<lead>
         (?:{_D}/{_M} | {_M}/{_D}) (?=/) | (?=\d\d\.\d\d\.) {_D}\.{_M} | (?=\d\d-\d\d-) (?:{_D}-{_M}|{_M}-{_D})
         | {_D}-{_MONTH}) ...)"""
 )

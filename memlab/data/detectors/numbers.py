@@ -122,7 +122,7 @@ def phones(text: str) -> Iterator[Span]:
 
 # %% ../../../nbs/lib/data/detectors/numbers.ipynb #39e884d3
 _IP = pattern(
-    r"""\d (?<![\w.]\d) \d{0,2} (?:\.\d{1,3}){3} (?![A-Za-z0-9]|\.\d)
+    r"""\d (?<![A-Za-z0-9.]\d) \d{0,2} (?:\.\d{1,3}){3} (?![A-Za-z0-9]|\.\d)
     | : (?<=(?<![A-Za-z0-9:])(?P<lead>[23][0-9a-fA-F]{3}):) (?:[0-9a-fA-F]{0,4}:){1,6} [0-9a-fA-F]{1,4} (?![A-Za-z0-9])"""
 )
 _SHARED_IP = pattern(r"(?:0|10|127|22[4-9]|2[3-5]\d|192\.168|169\.254|172\.(?:1[6-9]|2\d|3[01]))\. | (?:1?\d\.){3}")
@@ -145,7 +145,7 @@ _AMOUNT = pattern(
     | [\d .-]++ (?:[%€元円人]|(?:dollars|euros|pounds|people|km|kg|miles|meters|metres|years|bytes|seconds|ms)\b)"""
 )
 _ROUND_OR_YEAR = pattern(r"\d{1,3}0{3,} | \d{3,4}000 | \d\d?00 | \d\d0 | (?:1[5-9]|20)\d\d")
-_OPERAND = pattern(r"(?<=[\d)][ ]?[*/+×÷=^-][ ]?|[x\d][ ]x[ ]|<<|>>|\#{4}[ ]) | [\d-]++ [ ]?[*/+×÷=^][ ]?\$?\d")
+_OPERAND = pattern(r"(?<=[\d)][ ]?[*/+×÷=^-][ ]?|[x\d][ ]x[ ]|<<|>>|\#{4}[ ]) | [\d-]++ [ ]?[*/+×÷=^][ ]?\$?[\d<]")
 _TELLING = pattern(r"\d{6,} | \d{3,}(?:[ ]\d{3,})+ | \d+(?:-\d+){2,} | \d{5,}-\d+ | \d+-\d{5,}")
 _IN_LIST = pattern(r"(?<=\d[ ]) \d{3}[ ]")
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from .cues import Span, pattern, spans
 
 # %% ../../../nbs/lib/data/detectors/streets.ipynb #c40f8180
-_WORD = r"(?:(?:St|Mt|Dr|Jr|[NSEW])\.|\p{Lu}[\p{L}'’-]{0,30}|\d{1,3}(?:st|nd|rd|th))"
+_WORD = r"(?:(?:St|Mt|Dr|Jr|[NSEW])\.|\p{Lu}[\p{Latin}'’-]{0,30}|\d{1,3}(?:st|nd|rd|th))"
 _JOINT = r"(?:(?:de|del|dels|de[ ]l[aeo]s?|du|des|d[aio]s?|dell[aeo]|dei|degli|la|le|van|von|der|den)[ ]|(?:de[ ])?(?:d|l|dell)['’])"
 _NAME = rf"(?:{_JOINT}?{_WORD}[ ]){{0,4}}{_JOINT}?{_WORD}"
-_FIRST_NUMBER = r"""\d (?<![A-Za-z0-9$€£]\d|\d[.,:/-]\d|\b[A-Z]-\d) (?!(?<=\b(?i:in|the|since|of|by|from|until|a)[ ]\d) (?<=[12])\d{3}[ ])
+_FIRST_NUMBER = r"""\d (?<![A-Za-z0-9$€£]\d|\d[.:/-]\d|(?<![\d/-])\d{1,3},\d|\b[A-Z]-\d) (?!(?<=\b(?i:in|the|since|of|by|from|until|a)[ ]\d) (?<=[12])\d{3}[ ])
     \d{0,5} (?:[/-]\d{1,4})? [A-Za-z]?"""
 _ENGLISH_TYPES = """Street Road Avenue Lane Drive Boulevard Way Court Place Terrace Close Crescent Square Parkway Highway
 Circle Trail Plaza Alley Gardens Grove Mews Row Quay Wharf Parade Loop Pike Turnpike Expressway Esplanade Walk
@@ -32,7 +32,7 @@ _NUMBER_FIRST = pattern(
         [ ] (?:{_WORD}[ ]){{1,4}} (?:{_ENGLISH}) (?:[ ][NS][EW])? (?![A-Za-z0-9'’-]|[ ](?:Journal|Fighter)\b)
         | (?:[ ](?:bis|ter))? ,?[ ] (?:{_FRENCH}) [ ] {_NAME}
         | [ ] {_WORD} (?:[ ]{_WORD}){{0,3}}? {_THEN_ENGLISH_ADDRESS}
-        | (?=[ ]\p{{L}}) {_HOME} [ ] (?: (?:[a-z']{{2,20}}[ ]){{1,3}}? (?i:{_ENGLISH})\b | (?![AP]M\b) {_WORD} (?:[ ]{_WORD}){{0,3}})
+        | (?=[ ]\p{{L}}) {_HOME} [ ] (?: (?:[a-z']{{2,20}}[ ]){{1,3}} (?i:{_ENGLISH})\b | (?![AP]M\b) {_WORD} (?:[ ]{_WORD}){{0,3}})
     )"""
 )
 
