@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import memlab
 from memlab import MemlabError
 from memlab.audit import workers
-from memlab.backends import hardware, networks
+from memlab.backends import hardware, weights
 from memlab.backends.checkpoint import open_checkpoint
 from memlab.backends.protocol import user_turn
 from memlab.backends.tokenized import TokenModel
@@ -113,11 +113,22 @@ def test_a_gpu_gets_the_saved_format_but_tries_float16_for_bfloat16(saved_in, ll
     assert memlab.load_model(folder, device="cpu").identity()["dtype"] == "float32"
 
 
-def test_any_model_with_missing_weights_says_so(tiny_folder, tmp_path):
-    weights = shutil.copytree(tiny_folder, tmp_path / "model") / "model.safetensors"
-    save_file({f"module.{key}": value for key, value in load_file(weights).items()}, weights, {"format": "pt"})
-    with pytest.warns(UserWarning, match="lacks 21 weights"):
-        memlab.load_model(weights.parent).generate("The", 1)
+@pytest.mark.parametrize(
+    ("prefix", "sizes", "cause"),
+    [
+        ("module.", {}, "lack lm_head.weight and 20 more; the network has no place for module.lm_head.weight"),
+        ("", {"num_hidden_layers": 1}, "no place for model.layers.1"),
+        ("", {"intermediate_size": 48}, "another shape to model.layers.0.mlp.down_proj.weight"),
+    ],
+)
+def test_any_weight_that_did_not_load_stops_the_audit(prefix, sizes, cause, tiny_folder, tmp_path):
+    file = shutil.copytree(tiny_folder, tmp_path / "model") / "model.safetensors"
+    save_file({prefix + key: value for key, value in load_file(file).items()}, file, {"format": "pt"})
+    saved(file.parent, AutoConfig.from_pretrained(tiny_folder, **sizes))
+    with pytest.raises(MemlabError, match=cause):
+        memlab.audit_text(file.parent, memlab.lab_corpus("train")[:2], method="likelihood", length=12, progress=False)
+    [check] = memlab.check_model(file.parent).itertuples()
+    assert check.status == "failed" and cause in check.detail
 
 
 def test_a_network_spread_by_device_map_gives_the_same(tiny_folder):
@@ -164,7 +175,7 @@ def test_a_worker_keeps_to_its_part_of_a_gpu_and_to_the_runs_precision(llama_tok
     monkeypatch.setenv("MEMLAB_GPU_SHARE", "1")
     workers._Worker({}, gpus=0.5)
     assert _memory_shares([7e9]) == [0.44]
-    monkeypatch.setattr(networks, "choose_device", lambda device: torch.device("cuda"))
+    monkeypatch.setattr(weights, "choose_device", lambda device: torch.device("cuda"))
     assert memlab.load_model(source, **options).identity() == identity
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from .engine import Audit, Pace, by_group, run_audit
-from .roles import Models, given_roles, load_roles, own_base
-from ..backends.loading import ModelSource, load_model
+from .roles import Models, given_roles, load_roles, load_victim, own_base
+from ..backends.loading import ModelSource
 from ..backends.protocol import Model
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
@@ -159,7 +159,8 @@ def audit_dataset(
         method: "inference", "order", "codec" or "completion", a settings object, or a list whose first entry gives
             the verdict. By default "inference" with controls, "order" and "codec" without, and "completion" for a
             model that gives no log-probabilities.
-        base: the model that `model` was tuned from, to show what the tuning added. An adapter names its own.
+        base: the model that `model` was tuned from, to show what the tuning added. An adapter names its own,
+            and goes on this one if that is gone.
         models: any other models that a method uses, by the name of their role.
         limit: the most records to take from each file, drawn at random; None takes all.
         seed: fixes that draw and every other random choice.
@@ -170,9 +171,10 @@ def audit_dataset(
     pacing = Pace(**pace)
     require_at_least(1, limit=1 if limit is None else limit)
     read = {group: read_records(source, fields) for group, source in by_group(data, controls).items()}
-    victim = load_model(model)
-    wanted = method or default_methods(victim, controls is not None, base or (models or {}).get("base"))
+    base_given = base or (models or {}).get("base")
+    victim = load_victim(model, base_given)
+    wanted = method or default_methods(victim, controls is not None, base_given)
     methods = choose_methods(wanted, RecordMethod)
-    loaded = load_roles(victim, methods, given_roles(methods, models, {"base": base}))
+    loaded = load_roles(victim, methods, given_roles(methods, models, {"base": base}, victim))
     require_same_vocabulary(loaded)
     return run_audit(_planned(read, methods, loaded, limit, seed), out, pacing)

@@ -10,12 +10,12 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
 
-from .roles import Models
+from .roles import Models, load_victim, own_base
 from ..backends.loading import ModelSource, accepted_options, load_model
 from ..backends.protocol import Model
 from ..backends.tokenization import CHAT_TEMPLATES
@@ -30,10 +30,12 @@ from ..verdicts.judging import load_rule, with_verdicts
 from ..verdicts.rule import strength
 
 # %% ../../nbs/lib/audit/replay.ipynb #20d71f6d
-def _local_model(name: str, identity: Json, role: str, options: Json) -> Model:
-    then = {"dtype": identity.get("dtype")} if "dtype" in accepted_options(name) else {}
+def _local_model(name: str, identity: Json, role: str, options: Json, base: str | None) -> Model:
+    then = {option: identity[option] for option in ("dtype", "quantize") if option in identity}
+    then = {option: value for option, value in then.items() if option in accepted_options(name)}
+    load = partial(load_model, name) if "base" in options else partial(load_victim, name, base)
     try:
-        model = load_model(name, **then | options)
+        model = load(**then | options)
     except MemlabError as error:
         flag = "--model" if role == "victim" else f"--role {role}=MODEL"
         raise MemlabError(f"{error} Say where the model is now with {flag}.") from error
@@ -41,13 +43,13 @@ def _local_model(name: str, identity: Json, role: str, options: Json) -> Model:
     if model.identity().get("chat_template") == template or "chat_template" in options:
         return model
     named = {template: name for name, (template, _) in CHAT_TEMPLATES.items()}
-    return load_model(name, **then | {"chat_template": named.get(template or "", template)} | options)
+    return load(**then | {"chat_template": named.get(template or "", template)} | options)
 
 # %% ../../nbs/lib/audit/replay.ipynb #9404ee64
 def _recorded_model(manifest: Json, role: str, **options: Any) -> Model:
     name, identity = manifest["models"][role], manifest["settings"]["models"][role]
     if not name.startswith("openai:"):
-        return _local_model(name, identity, role, options)
+        return _local_model(name, identity, role, options, manifest["models"].get("base"))
     if not (options.get("base_url") or os.environ.get("OPENAI_BASE_URL")):
         raise MemlabError(f"This run asked {identity['base_url']}. Pass that as --base-url if you trust it.")
     return load_model(name, **{"tokenizer": identity["tokenizer"]} | options)
@@ -106,10 +108,16 @@ class _Replayer:
     methods: Sequence[Method]  # any that the user passed
     models: Models
 
+    def _helper(self, role: str) -> Model:
+        if role in self.models:
+            return load_model(self.models[role])
+        if (base := own_base(self.victim)) and base.identity() == self.run.manifest["settings"]["models"][role]:
+            return base
+        return _recorded_model(self.run.manifest, role)
+
     def _helpers(self, method: Method) -> dict[str, Model]:
-        manifest, given = self.run.manifest, self.models
-        roles = [role for role in method.roles if isinstance(role, Role) and role in manifest["models"]]
-        return {role: load_model(given[role]) if role in given else _recorded_model(manifest, role) for role in roles}
+        roles = [role for role in method.roles if isinstance(role, Role) and role in self.run.manifest["models"]]
+        return {role: self._helper(role) for role in roles}
 
     def ask(self, name: str, due: Sequence[Result]) -> list[Result]:
         """The results among `due` of the method `name`, as they come out now."""

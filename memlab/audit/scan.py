@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from .engine import Audit, Pace, by_group, run_audit
-from .roles import Models, given_roles, load_roles
-from ..backends.loading import ModelSource, load_model
+from .roles import Models, given_roles, load_roles, load_victim
+from ..backends.loading import ModelSource
 from ..backends.protocol import Model
 from ..core.errors import MemlabError, require_at_least
 from ..core.wording import plural
@@ -104,6 +104,7 @@ def scan(
     budget: int | None = None,
     limit: int | None = None,
     seed: int = 0,
+    base: ModelSource = None,
     **pace: Any,
 ) -> Run:
     """Find how much of each of `works` can be drawn out of `model`, and where.
@@ -126,6 +127,7 @@ def scan(
         budget: for "probe", the most queries to spend on each work; by default 100.
         limit: take only the first so many works of each group; by default all.
         seed: fixes every random choice, such as the places that are probed.
+        base: for an adapter, where its base is now, if the path that it names is gone.
         **pace: how the run goes, which may change when it resumes: `batch_size` (items saved at a time), `workers`
             and `ray_address` (to spread it over Ray), `max_queries` (a cap for this call), `progress=False` (to print
             nothing) and `check=False` (to skip the quick check of the model).
@@ -133,8 +135,8 @@ def scan(
     pacing = Pace(**pace)
     require_at_least(1, limit=1 if limit is None else limit)
     read = {group: read_documents(source) for group, source in by_group(works, controls).items()}
-    victim = load_model(model)
+    victim = load_victim(model, base)
     chosen = _method(method, victim, {"context": context, "window": window, "budget": budget})
-    given = given_roles([chosen], models, {"reference": reference})
+    given = given_roles([chosen], models, {"reference": reference, "base": base}, victim)
     loaded = load_roles(victim, [chosen], given, [work for own in read.values() for work in own[:limit]])
     return run_audit(_planned(read, chosen, loaded, limit, seed), out, pacing)

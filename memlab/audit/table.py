@@ -12,8 +12,8 @@ from typing import Any
 
 from .announcing import too_few_controls
 from .engine import Audit, Pace, by_group, run_audit
-from .roles import Models, given_roles, load_roles
-from ..backends.loading import ModelSource, load_model
+from .roles import Models, given_roles, load_roles, load_victim
+from ..backends.loading import ModelSource
 from ..backends.protocol import Model
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
@@ -171,6 +171,7 @@ def audit_table(
     rounds: int | None = None,
     limit: int | None = None,
     seed: int = 0,
+    base: ModelSource = None,
     **pace: Any,
 ) -> Run:
     """Find out whether `model` has memorized `table`, by comparison with `controls` or else with shuffled keys.
@@ -196,6 +197,7 @@ def audit_table(
         rounds: for "ape", how many times the best of them are refined; by default 2.
         limit: the most rows to score in each group, drawn at random; by default all.
         seed: fixes that draw, the reserved rows and every other random choice.
+        base: for an adapter, where its base is now, if the path that it names is gone.
         **pace: how the run goes, which may change when it resumes: `batch_size` (items saved at a time), `workers`
             and `ray_address` (to spread it over Ray), `max_queries` (a cap for this call), `progress=False` (to print
             nothing) and `check=False` (to skip the quick check of the model).
@@ -206,7 +208,7 @@ def audit_table(
     tables = by_group(table, None if controls is None else read_like(controls, table))
     others: _Absent = ([], []) if absent is None else _absent_records(absent, table, seed)
     chosen = choose_methods(method, TableMethod, candidates=candidates, rounds=rounds)
-    victim = load_model(model)
+    victim = load_victim(model, base)
     methods = [each.aimed(table).suited(victim, table.layout, limit, absent is not None) for each in chosen]
-    loaded = load_roles(victim, methods, given_roles(methods, models, {"proposer": proposer}))
+    loaded = load_roles(victim, methods, given_roles(methods, models, {"proposer": proposer, "base": base}, victim))
     return run_audit(_planned(tables, methods, loaded, others, limit, seed), out, pacing)

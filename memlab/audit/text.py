@@ -18,8 +18,8 @@ import numpy as np
 
 from .announcing import too_few_controls
 from .engine import Audit, Pace, by_group, run_audit
-from .roles import Models, as_trained, given_roles, load_roles
-from ..backends.loading import ModelSource, load_model
+from .roles import Models, as_trained, given_roles, load_roles, load_victim
+from ..backends.loading import ModelSource
 from ..backends.protocol import Model
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
@@ -270,7 +270,7 @@ def audit_text(
         **options: any of those roles as a keyword, such as `attacker=`. Also how the run goes, which may change when
             it resumes: `batch_size` (items saved at a time), `workers` and `ray_address` (to spread it over Ray),
             `max_queries` (a cap for this call), `progress=False` (to print nothing) and `check=False` (to skip the
-            quick check of the model).
+            quick check of the model). An adapter goes on `base` if the base that it names is gone.
     """
     keywords = {role: options.pop(role, None) for role in _ROLES}
     pacing = Pace(**options)
@@ -278,13 +278,13 @@ def audit_text(
     read = {group: read_documents(source) for group, source in by_group(documents, controls).items()}
     if calibration is not None:
         read_calibration(calibration)  # a wrong folder should not come to light after the audit
-    victim = load_model(model)
+    victim = load_victim(model, keywords["base"] or (models or {}).get("base"))
     search = {"candidates": candidates, "rounds": rounds}
     wanted = default_method(victim, out, {**search, **keywords, **(models or {})}) if method is None else method
     methods = choose_methods(wanted, TextMethod, **search)
     _check_victim(victim, methods, length)
     taken = [document for group in read.values() for document in group[:limit]]
-    loaded = load_roles(victim, methods, given_roles(methods, models, keywords), taken)
+    loaded = load_roles(victim, methods, given_roles(methods, models, keywords, victim), taken)
     audit = _planned(read, methods, loaded, _Cutting(length, passages, prefix_tokens), limit, seed)
     run = run_audit(audit, out, pacing)
     return run if calibration is None else run.cite(calibration)

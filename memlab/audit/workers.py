@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .model_check import require_loaded
+from .roles import own_base
 from ..backends.loading import accepted_options, load_model
 from ..backends.protocol import Model
 from ..core.attempts import Attempt, Json
@@ -52,6 +54,7 @@ def _run_batch(models: Mapping[str, Model], batch: Batch) -> tuple[list[Attempt]
     helpers |= {} if batch.fit is None else {"fit": batch.fit}
     cost: Counter[str] = Counter()
     with metered(models, cost):
+        require_loaded(models["victim"])
         attempts = list(batch.method.run(models["victim"], batch.items, seed=batch.seed, **helpers))
     return attempts, cost
 
@@ -113,9 +116,18 @@ def _portable(model: Model) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     source, options = model.recipe or (model, {})
     if isinstance(source, str) and Path(source).is_dir():
         source = str(Path(source).resolve())
+    folders = {name: options[name] for name in ("base", "tokenizer") if isinstance(options.get(name), str | Path)}
+    options = options | {name: str(Path(own).resolve()) for name, own in folders.items() if Path(own).is_dir()}
     if model.recipe and "dtype" in accepted_options(source) and "dtype" in model.identity():
         options = options | {"dtype": model.identity()["dtype"]}
     return source, options, model.identity()
+
+
+def _recipes(models: Mapping[str, Model]) -> dict[str, tuple[Any, dict[str, Any], dict[str, Any]]]:
+    """By role, the victim first. Its own base has no source, since a worker gets that from its victim."""
+    bases = {role for role, model in models.items() if getattr(model, "tuned", None) is models["victim"]}
+    roles = sorted(models, key=lambda role: role != "victim")
+    return {role: (None, {}, models[role].identity()) if role in bases else _portable(models[role]) for role in roles}
 
 
 def _note_precision(models: Mapping[str, Model]) -> None:
@@ -135,9 +147,9 @@ class _Worker:
         """Returns once Ray has found the worker a place."""
 
     def run(self, batch: Batch) -> tuple[list[Attempt], Counter[str]]:
-        for role in self.recipes.keys() - self.models.keys():
+        for role in [role for role in self.recipes if role not in self.models]:
             source, options, identity = self.recipes[role]
-            model = load_model(source, **options)
+            model = load_model(own_base(self.models["victim"]) if source is None else source, **options)
             if changed := [key for key, value in model.identity().items() if identity.get(key) != value]:
                 raise MemlabError(f"On a worker, {model.name} has another {changed[0]}. Give every machine the same.")
             self.models[role] = model
@@ -198,7 +210,7 @@ _RESTARTS = 3
 def _start_workers(ray: Any, models: Mapping[str, Model], each: Placement) -> list[Any]:
     retries = {"max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
     worker = ray.remote(num_cpus=each.cpus, num_gpus=each.gpus, **retries)(_Worker)
-    recipes = {role: _portable(model) for role, model in models.items()}
+    recipes = _recipes(models)
     return [worker.remote(recipes, each.gpus) for _ in range(each.workers)]
 
 # %% ../../nbs/lib/audit/workers.ipynb #303af3bb

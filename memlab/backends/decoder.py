@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
+from .adapters import adapters_of
 from .attention import ATTENTION, KeyValueCache, Step, attends_at_once, step_for
 from .fusing import compile_layers, fuse_norms, fuse_rotations, uncompile_layers
 from .graphs import SIZES, Replayer
@@ -27,6 +28,12 @@ from ..core.errors import first_line
 COVERED = frozenset({"llama", "mistral", "qwen2", "qwen3", "olmo", "olmo2", "gpt_neox", "gpt2"})
 
 
+def _reads_the_sequence(adapter: Any) -> bool:
+    """Most adapters treat each token by itself, and so do not mind that a row holds many sequences."""
+    waits_for_cue = bool(getattr(adapter, "alora_invocation_tokens", None))
+    return adapter.is_prompt_learning or waits_for_cue or adapter.peft_type in ("ADAPTION_PROMPT", "XLORA")
+
+
 def covers(network: Any, tokens: int) -> bool:
     """Whether a `Decoder` computes what `network` would, on sequences of up to `tokens`."""
     config = network.config
@@ -37,7 +44,7 @@ def covers(network: Any, tokens: int) -> bool:
         tokens <= (getattr(config, "sliding_window", None) or tokens)
         and rope not in ("dynamic", "longrope")  # these depend on the longest sequence in the batch
         and len({parameter.device for parameter in network.parameters()}) == 1
-        and not any(adapter.is_prompt_learning for adapter in getattr(network, "peft_config", {}).values())
+        and not any(map(_reads_the_sequence, adapters_of(network)))
     )
 
 # %% ../../nbs/lib/backends/decoder.ipynb #a8befdc3

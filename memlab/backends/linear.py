@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['LOWERED', 'SAMPLE', 'TOLERATED_DRIFT', 'onednn_product', 'onednn_layers', 'use_onednn', 'compact_layers',
-           'lowered_layers', 'twin', 'with_layers', 'quick_twin', 'drift', 'keep_logits_exact']
+           'widened_layers', 'lowered_layers', 'keep_quantized_weights', 'twin', 'with_layers', 'packed_layers',
+           'quick_twin', 'drift', 'keep_logits_exact']
 
 # %% ../../nbs/lib/backends/linear.ipynb #4954e32e
 import copy
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 from .hardware import has_bfloat16
+from .low_rank import fuse_adapters
 
 # %% ../../nbs/lib/backends/linear.ipynb #bdbea147
 def onednn_product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -45,7 +47,7 @@ _NARROWEST = 128
 
 def onednn_layers(network: torch.nn.Module) -> list[torch.nn.Linear]:
     """The linear layers that oneDNN can compute."""
-    layers = (layer for layer in network.modules() if type(layer) is torch.nn.Linear)
+    layers = (own for name, own in network.named_modules() if type(own) is torch.nn.Linear and ".lora_" not in name)
     suited = [layer for layer in layers if layer.weight.is_cpu and layer.weight.dtype == torch.float32]
     return suited if torch.backends.mkldnn.is_available() else []
 
@@ -90,6 +92,26 @@ def compact_layers(network: torch.nn.Module, but: Collection[str] = ()) -> dict[
         forwards = zip(layers, pool.map(_compact_forward, layers.values()), strict=True)
         return {name: forward for name, forward in forwards if forward}
 
+# %% ../../nbs/lib/backends/linear.ipynb #b01cfccf
+def _packed_forward(weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+    return partial(onednn_product, weight=torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 128), bias=bias)
+
+
+def widened_layers(network: Any) -> dict[str, Any]:
+    """For each 4-bit layer that computes in float32 on a CPU, by its name: a `forward` on a float32 copy."""
+    forwards = {}
+    for name, layer in network.named_modules() if torch.backends.mkldnn.is_available() else ():
+        state = copy.copy(vars(layer).get("quant_state"))
+        if not state or getattr(state, "packing_format_for_cpu", False) or not layer.weight.is_cpu:
+            continue
+        if layer.compute_dtype == network.dtype == torch.float32:
+            from bitsandbytes.functional import dequantize_4bit
+
+            state.dtype = torch.float32
+            weight = dequantize_4bit(layer.weight.data, state).view(layer.out_features, -1)
+            forwards[name] = _packed_forward(weight, None if layer.bias is None else layer.bias.float())
+    return forwards
+
 # %% ../../nbs/lib/backends/linear.ipynb #6983eb8c
 _WIDENING = ("gate_proj", "up_proj", "gate_up_proj", "dense_h_to_4h")  # their output goes on to a lowered layer
 LOWERED = (*_WIDENING, "down_proj", "dense_4h_to_h", "o_proj", "dense")
@@ -105,16 +127,28 @@ def lowered_layers(network: Any) -> dict[str, Any]:
     """For each layer that may be lowered, by its name: a `forward` with a bfloat16 copy of its weights."""
     forwards = {}
     for name, layer in network.named_modules():
-        if type(layer) is torch.nn.Linear and (kind := name.rpartition(".")[2]) in LOWERED:
+        if type(layer) is torch.nn.Linear and (kind := name.removesuffix(".base_layer").rpartition(".")[2]) in LOWERED:
             weight, bias = layer.weight.bfloat16(), None if layer.bias is None else layer.bias.bfloat16()
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, 128) if weight.is_cpu else weight
             forwards[name] = partial(_in_bfloat16, weight, bias, torch.bfloat16 if kind in _WIDENING else torch.float32)
     return forwards
 
 # %% ../../nbs/lib/backends/linear.ipynb #747fdc50
-def twin(network: Any) -> Any:
-    """A copy in evaluation mode that shares the network's weights."""
-    return copy.deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}).eval()
+def keep_quantized_weights(network: Any) -> Any:
+    """Changes `network` in place, so that running it never rearranges its 4-bit weights."""
+    for layer in network.modules():
+        if "support_avx512bf16_for_cpu" in vars(layer):
+            layer.support_avx512bf16_for_cpu = False
+    return network
+
+
+def twin(network: Any, copying: Collection[torch.Tensor] = ()) -> Any:
+    """A copy in evaluation mode that shares the network's weights, except those that it is `copying`."""
+    states = (vars(layer).get(name) for layer in network.modules() for name in ("quant_state", "state"))
+    shared = {id(own): own for own in (*network.parameters(), *network.buffers(), *states) if own is not None}
+    for tensor in copying:
+        shared.pop(id(tensor), None)
+    return keep_quantized_weights(copy.deepcopy(network, shared).eval())
 
 
 def with_layers(network: Any, forwards: Mapping[str, Any]) -> Any:
@@ -124,13 +158,18 @@ def with_layers(network: Any, forwards: Mapping[str, Any]) -> Any:
     return network
 
 
+def packed_layers(network: Any, but: Collection[str] = ()) -> dict[str, Any]:
+    """For each layer that oneDNN can compute, by its name: a `forward` on a packed copy of its weights."""
+    suited = {layer for layer in onednn_layers(network) if "forward" not in vars(layer)}
+    layers = {name: layer for name, layer in network.named_modules() if layer in suited and name not in but}
+    return {name: _packed_forward(layer.weight, layer.bias) for name, layer in layers.items()}
+
+
 def quick_twin(network: Any, pack: bool = True, forwards: Mapping[str, Any] = {}) -> Any:
     """Packing keeps a second copy of the linear layers that have no `forwards`."""
-    quick = with_layers(twin(network), forwards)
-    for layer in (layer for layer in onednn_layers(quick) if pack and "forward" not in vars(layer)):
-        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 128)
-        layer.forward = partial(onednn_product, weight=packed, bias=layer.bias)  # type: ignore[method-assign]
+    quick = with_layers(twin(network), {**forwards, **(packed_layers(network, but=forwards) if pack else {})})
     use_onednn(quick)
+    fuse_adapters(quick)
     return quick
 
 # %% ../../nbs/lib/backends/linear.ipynb #a03e08ae
@@ -166,7 +205,9 @@ def _float32_product(head: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tenso
 
 def keep_logits_exact(network: Any) -> None:
     """Changes `network` in place, if its head is in 16 bits."""
-    head = network.get_output_embeddings()
-    if type(head) is torch.nn.Linear and head.weight.dtype.itemsize == 2:
-        # On a network that is spread over devices, accelerate has wrapped `forward` to fetch the weights.
-        setattr(head, "_old_forward" if hasattr(head, "_old_forward") else "forward", partial(_float32_product, head))
+    outer = network.get_output_embeddings()
+    for head in () if outer is None else outer.modules():  # an adapter wraps the head in a layer of its own
+        if type(head) is torch.nn.Linear and head.weight.dtype.itemsize == 2:
+            # On a network that is spread over devices, accelerate has wrapped `forward` to fetch the weights.
+            name = "_old_forward" if hasattr(head, "_old_forward") else "forward"
+            setattr(head, name, partial(_float32_product, head))

@@ -6,6 +6,8 @@
 __all__ = ['TransformersModel']
 
 # %% ../../nbs/lib/backends/local.ipynb #8aa6271e
+import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -15,25 +17,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from .adapters import NOT_TRAINED
 from .attention import key_shape
 from .checkpoint import end_tokens, load_tokenizer, open_checkpoint
 from .continuous_batching import ContinuousBatching
 from .hardware import Result, backing_off, free_memory, pass_tokens
 from .id_scoring import Pair
 from .linear import SAMPLE
-from .networks import InMemory, Networks, OnDisk
+from .networks import Networks
 from .padded import Padded, PaddedReading
 from .protocol import THINKING_TOKENS, Prompt, TokenScores
 from .reading import Reading
 from .sampling import Job
 from .tokenized import TokenModel
+from .weights import InMemory, OnDisk
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 
 # %% ../../nbs/lib/backends/local.ipynb #27d4aef1
-def _tokenizer_for(weights: OnDisk | InMemory, given: Any, trust_remote_code: bool) -> Any:
-    tokenizer = weights.tokenizer if given is None else given
+def _tokenizer_for(network: Any, given: Any, trust_remote_code: bool) -> Any:
+    tokenizer = network.config.name_or_path if given is None else given
     if not isinstance(tokenizer, str | Path):
         return tokenizer
     if not tokenizer:
@@ -93,11 +97,16 @@ def _cached_states(model: "TransformersModel", prompts: Sequence[Prompt], layers
 class TransformersModel(TokenModel):
     """A causal language model run by transformers. `load_model` explains `source` and the options."""
 
+    tuned: "TransformersModel | None" = None  # the model whose base this is, if it came from `adapter_off`
+    lent: Any = None  # the caller's own network, if it was given one
+
     def __init__(
         self,
         source: Any,
         *,
+        base: str | Path | None = None,
         tokenizer: Any = None,
+        quantize: str | Json | None = None,
         device: str | None = None,
         device_map: str | dict | None = None,
         dtype: str | None = None,
@@ -111,11 +120,16 @@ class TransformersModel(TokenModel):
     ) -> None:
         require_at_least(1, batch_size=1 if batch_size is None else batch_size)
         if isinstance(source, str | Path):
-            self.checkpoint = open_checkpoint(source, revision, trust_remote_code)
-            weights: OnDisk | InMemory = OnDisk(self.checkpoint, device, dtype, device_map)
+            found = open_checkpoint(
+                source, revision, trust_remote_code, base=base, tokenizer=tokenizer, quantize=quantize
+            )
+            weights: OnDisk | InMemory = OnDisk(found, device, dtype, device_map)
+            self.checkpoint, tokenizer = found, found.tokenizer
+        elif base is not None or quantize is not None:
+            raise MemlabError("A model in memory is audited as it is, so leave out the options base and quantize.")
         else:
-            weights = InMemory(source, dtype == "mixed")
-        tokenizer = _tokenizer_for(weights, tokenizer, trust_remote_code)
+            weights, self.lent = InMemory(source, dtype == "mixed"), source
+            tokenizer = _tokenizer_for(source, tokenizer, trust_remote_code)
         options = {"cache": cache, "max_queries": max_queries, "thinking_tokens": thinking_tokens}
         ends = weights.ends | end_tokens(tokenizer)
         super().__init__(weights.name, tokenizer, weights.config, ends, chat_template, **options)
@@ -142,17 +156,36 @@ class TransformersModel(TokenModel):
         return self.device.type == "cuda"
 
     def identity(self) -> Json:
-        self.networks.notice_training()
         return {
             "backend": "transformers",
-            "revision": self.networks.weights.revision,
-            "dtype": self.networks.weights.precision,
+            **self.networks.identity(),
             "vocabulary": self._vocabulary,
             "chat_template": self.tokenization.template,
         }
 
-    def missing_weights(self) -> list[str] | None:
-        return getattr(self.network, "memlab_missing_weights", None)
+    def adapter_off(self) -> "TransformersModel | None":
+        """An adapter's base, on the same weights and with the same tokenizer. None for any other model."""
+        self.networks.notice_training()
+        if self.tuned or not (name := self.networks.weights.base_name):
+            return None
+        base = copy.copy(self)
+        base.name, base.networks, base.tuned, base.usage = name, self.networks.base, self, Counter()
+        base.recipe = base.lent = None
+        return base
+
+    def is_tuned_from(self, source: Any) -> bool:
+        """Whether `source`, a name or a network, is this adapter's base."""
+        return not self.tuned and self.networks.weights.is_base(source)
+
+    def missing_weights(self) -> list[str]:
+        """None are, or this raises. The cache notes a sound model, so that it need not be loaded only for this."""
+        note = digest(self.identity(), "loads whole")
+        if not (self.cache and self.cache.read([note], bytes)):
+            if not self.tuned and self.networks.is_only_its_base:
+                raise MemlabError(f"The adapter of {self.name} changes nothing, so {NOT_TRAINED}")
+            if self.cache:
+                self.cache.write({note: b"yes"})
+        return []
 
     def bytes_to_load(self) -> dict[str, int]:
         return self.networks.bytes_to_load()

@@ -6,11 +6,12 @@
 __all__ = ['leaving_room', 'VLLMModel']
 
 # %% ../../nbs/lib/backends/vllm.ipynb #053ffa06
+import copy
 import gc
-import json
 import os
 import weakref
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -20,7 +21,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .checkpoint import Checkpoint, loading, open_checkpoint, pickles_allowed, safe_loading
+from .adapters import Adapter
+from .architectures import is_multimodal
+from .checkpoint import Checkpoint, loading, open_checkpoint, pickles_allowed, same_place
 from memlab.backends.hardware import (
     choose_device,
     choose_precision,
@@ -34,6 +37,7 @@ from .listings import ranked_scores
 from .protocol import THINKING_TOKENS, TokenScores
 from .sampling import Job
 from .tokenized import TokenModel
+from .vllm_adapters import largest_rank, require_servable, require_served_whole
 from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.seeds import digest
@@ -88,7 +92,7 @@ def _scores_of(flat: Any, first: int, top_k: int | None) -> TokenScores:
 def _engine_dtype(found: Checkpoint, dtype: str | None) -> torch.dtype:
     if dtype == "mixed":
         raise MemlabError("vLLM has no mixed precision. Choose float32, bfloat16 or float16.")
-    saved = found.config.dtype
+    saved = found.saved_dtype
     if found.base and saved not in (torch.float16, torch.bfloat16):
         saved = torch.bfloat16
     precision = choose_precision(choose_device(), dtype, saved)
@@ -98,6 +102,7 @@ def _engine_dtype(found: Checkpoint, dtype: str | None) -> torch.dtype:
 # %% ../../nbs/lib/backends/vllm.ipynb #7f36962e
 def _engine_arguments(found: Checkpoint, dtype: torch.dtype, gpus: int, context_length: int | None) -> dict[str, Any]:
     """The arguments of `vllm.LLM` for a model, or for an adapter's base."""
+    tokenizer = ((found.base and found.base.tokenizer) or found.tokenizer).name_or_path  # it only spells stop strings
     return {
         "model": (found.base or found).name,
         **(found.base or found).options,
@@ -109,20 +114,17 @@ def _engine_arguments(found: Checkpoint, dtype: torch.dtype, gpus: int, context_
         "max_logprobs": 128,  # by default it lists 20, and a scan needs 40
         "load_format": "auto" if pickles_allowed() else "safetensors",
         "max_model_len": min(context_length or 4096, 4096),
+        **({"language_model_only": True} if is_multimodal(found.config) else {}),
+        **({"tokenizer": tokenizer} if tokenizer and not same_place(tokenizer, (found.base or found).name) else {}),
     }
 
 # %% ../../nbs/lib/backends/vllm.ipynb #fb9f954a
-def _lora(found: Checkpoint) -> tuple[Any, dict[str, Any]]:
+def _lora(adapter: Adapter) -> tuple[Any, dict[str, Any]]:
     """The request that applies an adapter, and the arguments with which an engine can serve it."""
-    from huggingface_hub import snapshot_download
     from vllm.lora.request import LoRARequest
 
-    name, revision = found.name, found.options["revision"]
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name, revision=revision))
-    safe_loading(folder)
-    rank = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))["r"]
-    arguments = {"enable_lora": True, "max_lora_rank": max(8, 1 << (rank - 1).bit_length())}
-    return LoRARequest("adapter", 1, str(folder)), arguments
+    arguments = {"enable_lora": True, "max_lora_rank": max(8, 1 << (largest_rank(adapter) - 1).bit_length())}
+    return LoRARequest("adapter", 1, str(adapter.file.parent)), arguments
 
 # %% ../../nbs/lib/backends/vllm.ipynb #e7d75e9a
 _ENVIRONMENT = {
@@ -189,10 +191,14 @@ _QUERIES_AT_ONCE = 8192  # vLLM forms its own batches, and runs empty only at th
 class VLLMModel(TokenModel):
     """A hub model, folder or LoRA adapter on vLLM. `load_model` explains the options."""
 
+    tuned: "VLLMModel | None" = None  # the model whose base this is, if it came from `adapter_off`
+
     def __init__(
         self,
         name: str,
         *,
+        base: str | Path | None = None,
+        tokenizer: Any = None,
         dtype: str | None = None,
         chat_template: str | None = None,
         tensor_parallel_size: int = 1,
@@ -205,7 +211,9 @@ class VLLMModel(TokenModel):
     ) -> None:
         if find_spec("vllm") is None:
             raise MemlabError('vllm: models need vLLM. In a checkout of memlab: pip install ".[vllm]"')
-        self.checkpoint = found = open_checkpoint(name, revision, trust_remote_code)
+        self.checkpoint = found = open_checkpoint(name, revision, trust_remote_code, base=base, tokenizer=tokenizer)
+        require_servable(found)
+        self._is_checked = False
         options = {"cache": cache, "max_queries": max_queries, "thinking_tokens": thinking_tokens}
         super().__init__(f"vllm:{name}", found.tokenizer, found.config, found.end_tokens, chat_template, **options)
         self._dtype = _engine_dtype(found, dtype)
@@ -231,14 +239,40 @@ class VLLMModel(TokenModel):
             "chat_template": self.tokenization.template,
         }
 
+    def adapter_off(self) -> "VLLMModel | None":
+        """An adapter's base, on the same engine and with the same tokenizer. None for any other model."""
+        if not self.checkpoint.base:
+            return None
+        base = copy.copy(self)
+        base.name, base.checkpoint = f"vllm:{self.checkpoint.base.name}", self.checkpoint.base
+        base.tuned, base.recipe, base.usage, base._engine, base._adapter = self, None, Counter(), None, None
+        return base
+
+    def is_tuned_from(self, source: Any) -> bool:
+        """Whether `source` names this adapter's base."""
+        name = source.removeprefix("vllm:") if isinstance(source, str) else source
+        return self.checkpoint.base is not None and same_place(name, self.checkpoint.base.name)
+
+    def missing_weights(self) -> list[str] | None:
+        """vLLM does not say how a whole model loaded. None of an adapter's are missing, or this raises."""
+        if not self.checkpoint.adapter:
+            return None
+        if not self._is_checked:
+            require_served_whole(self.checkpoint)
+            self._is_checked = True
+        return []
+
     @property
     def _size(self) -> int:
         """Bytes of weights on each GPU, before any quantization."""
         return self.checkpoint.weight_count * self._dtype.itemsize // self._arguments["tensor_parallel_size"]
 
     def _start(self) -> Any:
+        if self.tuned:
+            return self.tuned._start()
         if self._engine is not None:
             return self._engine
+        self.missing_weights()
         _set_environment()
         _OPEN.add(self)
         with loading(self.name):
@@ -247,8 +281,8 @@ class VLLMModel(TokenModel):
             _divide_memory()
             arguments: dict[str, Any] = {"gpu_memory_utilization": self._share} if torch.cuda.is_available() else {}
             _require_room(self.name, self.checkpoint, self._dtype, arguments | self._arguments)
-            if self.checkpoint.base:
-                self._adapter, for_adapter = _lora(self.checkpoint)
+            if self.checkpoint.adapter:
+                self._adapter, for_adapter = _lora(self.checkpoint.adapter)
                 arguments |= for_adapter
             self._engine = LLM(**arguments | self._arguments)
         return self._engine

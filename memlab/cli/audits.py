@@ -43,7 +43,7 @@ class _Helpers:
         None
     )
     judge: Annotated[str | None, Option(help="A model that tells refusals from answers; by default a rule.")] = None
-    base: Annotated[str | None, Option(help="The model that gcg takes gradients from; by default the audited one.")] = (
+    base: Annotated[str | None, Option(help="Where an adapter's base has moved to; or whose gradients gcg takes.")] = (
         None
     )
     reverse: Annotated[str | None, Option(help="For reverse-lm; by default the published reverse model.")] = None
@@ -56,9 +56,10 @@ class _Helpers:
         named: Json = {"attacker": self.attacker, "initialiser": self.initialiser}
         return named | {pair.partition("=")[0]: pair for pair in self.role or ()}
 
-    def loaded(self, load: shared.Loader) -> Json:
-        models = {role: load(source) for role, source in vars(self).items() if role not in ("classifier", "role")}
-        return models | {"classifier": self.classifier, "models": load.roles(self.role)}
+    def loaded(self, running: shared.Running, victim: Any) -> Json:
+        own = {"classifier": self.classifier, "base": running.base_of(victim, self.base)}
+        models = {role: running.load(source) for role, source in vars(self).items() if role not in (*own, "role")}
+        return models | own | {"models": running.load.roles(self.role)}
 
 # %% ../../nbs/lib/cli/audits.ipynb #66cf73b2
 @dataclass(frozen=True)
@@ -104,10 +105,10 @@ def audit_text(
     from memlab.methods.text.method import TextMethod
 
     targets, unseen = (path and memlab.read_documents(path, **vars(reading)) for path in (documents, controls))
-    victim = running.victim(model)
+    victim = running.victim(model, helpers.base)
     wanted = method or default_method(victim, out, search.values | helpers.writers())
     methods = choose_methods(wanted, TextMethod, **search.values)
-    options = helpers.loaded(running.load) | vars(cutting) | running.pace
+    options = helpers.loaded(running, victim) | vars(cutting) | running.pace
     run = memlab.audit_text(
         victim, targets, unseen, methods, out, calibration=calibration, limit=limit, seed=seed, **options
     )
@@ -135,7 +136,7 @@ _TABLE_METHODS = (
 )
 
 
-@shared.grouped(without="tokenizer")
+@shared.grouped()
 def audit_table(
     table: Annotated[Path, Argument(help="A :: file, CSV, TSV, JSON lines, Parquet or Excel.")],
     model: shared.Model,
@@ -145,6 +146,7 @@ def audit_table(
     method: Annotated[list[str] | None, Option(help=_TABLE_METHODS)] = None,
     reading: _TableFile,
     proposer: Annotated[str | None, Option(help="The model that writes APE's instructions.")] = None,
+    base: shared.MovedBase = None,
     role: shared.Roles = None,
     fail_on: shared.FailOn = None,
     absent: Annotated[Path | None, Option(help="Real items that are not in the table, as negatives for CCS.")] = None,
@@ -163,9 +165,11 @@ def audit_table(
         path and memlab.read_table(path, key=(), encoding=reading.encoding) for path in (controls, absent)
     )
     methods = choose_methods(method or "few-shot", TableMethod, **search.values)
-    victim = running.victim(model)
+    victim = running.victim(model, base)
     options: dict[str, Any] = running.pace | {"proposer": running.load(proposer), "models": running.load.roles(role)}
-    run = memlab.audit_table(victim, rows, unseen, methods, out, absent=others, limit=limit, seed=seed, **options)
+    run = memlab.audit_table(
+        victim, rows, unseen, methods, out, absent=others, base=base, limit=limit, seed=seed, **options
+    )
     shared.conclude(run, fail_on)
 
 # %% ../../nbs/lib/cli/audits.ipynb #b032c004

@@ -107,10 +107,12 @@ def check_model(
     chat_template: shared.Template = None,
     base_url: shared.BaseUrl = None,
     model_option: shared.ModelOptions = None,
+    base: shared.MovedBase = None,
+    tokenizer: shared.Tokenizer = None,
 ) -> None:
     """Find out whether a model is fit to be audited."""
-    own = {"dtype": dtype, "chat_template": chat_template} | shared.assignments(model_option)
-    checks = memlab.check_model(shared.Loader(device, base_url, False, None)(model, **own))
+    running = shared.Running(device, dtype, chat_template, base_url, tokenizer, model_option, cache=False)
+    checks = memlab.check_model(running.victim(model, base))
     for check in checks.itertuples():
         print(f"{check.status:8} {check.name:12} {shared.printable(check.detail)}")
     is_fit = "failed" not in set(checks.status)

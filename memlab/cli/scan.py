@@ -48,6 +48,7 @@ def scan(
         str | None, Option(help="A model that never saw the works; what it gives is set aside.")
     ] = None,
     windows: _Windows,
+    base: shared.MovedBase = None,
     role: shared.Roles = None,
     fail_on: shared.FailOn = None,
     limit: Annotated[int | None, Option(help="Only the first N works, and the first N controls.")] = None,
@@ -61,7 +62,7 @@ def scan(
     """Find how much of whole works a model can give back, and where."""
     read = partial(memlab.read_documents, text_column=text_column, sheet=sheet, encoding=encoding, raw=raw)
     targets, unseen = read(works), controls and read(controls)
-    victim = running.victim(model)
+    victim = running.victim(model, base)
     run = memlab.scan(
         victim,
         targets,
@@ -72,6 +73,7 @@ def scan(
         models=running.load.roles(role),
         limit=limit,
         seed=seed,
+        base=base,
         **running.pace,
     )
     shared.conclude(run, fail_on)

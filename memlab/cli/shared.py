@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Model', 'Out', 'Controls', 'Candidates', 'Rounds', 'Settings', 'Calibration', 'Seed', 'TextColumn', 'Encoding', 'Raw',
            'Sheet', 'Key', 'Targets', 'Header', 'Device', 'Dtype', 'Template', 'BaseUrl', 'ModelOptions', 'Roles',
-           'Tokenizer', 'FailOn', 'ShowValues', 'Cache', 'Check', 'BatchSize', 'Workers', 'RayAddress', 'MaxQueries',
-           'assignments', 'columns', 'Loader', 'Running', 'Search', 'grouped', 'printable', 'conclude']
+           'Tokenizer', 'MovedBase', 'FailOn', 'ShowValues', 'Cache', 'Check', 'BatchSize', 'Workers', 'RayAddress',
+           'MaxQueries', 'assignments', 'columns', 'Loader', 'Running', 'Search', 'grouped', 'printable', 'conclude']
 
 # %% ../../nbs/lib/cli/shared.ipynb #305983e5
 import inspect
@@ -47,7 +47,8 @@ Template = Annotated[str | None, Option(help="For a model without one: tulu, vic
 BaseUrl = Annotated[str | None, Option(help="Where openai: models are served. The key is read from OPENAI_API_KEY.")]
 ModelOptions = Annotated[list[str] | None, Option(help="Any other option of the audited model, as NAME=VALUE.")]
 Roles = Annotated[list[str] | None, Option(help="Another model that a method uses, as ROLE=MODEL.")]
-Tokenizer = Annotated[str | None, Option(help="The tokenizer that cuts the text for an openai: model.")]
+Tokenizer = Annotated[str | None, Option(help="For a folder without a tokenizer, or an openai: model.")]
+MovedBase = Annotated[str | None, Option(help="Where an adapter's base is now, if the path that it names is gone.")]
 FailOn = Annotated[
     Literal["extracted", "evidence"] | None, Option(help="Exit with 3 on such a finding, and 4 if nothing was tested.")
 ]
@@ -87,14 +88,15 @@ class Loader:
     cache: bool
     max_queries: int | None
 
-    def __call__(self, source: str | None, **own: Any) -> Any:
+    def options(self, source: str, **own: Any) -> dict[str, Any]:
         from memlab.backends.loading import accepted_options
 
-        if source is None:
-            return None
         shared = vars(self) | {"max_queries": self.max_queries if source.startswith("openai:") else None}
         options = {name: shared[name] for name in accepted_options(source) if name in shared} | own
-        return memlab.load_model(source, **{name: value for name, value in options.items() if value is not None})
+        return {name: value for name, value in options.items() if value is not None}
+
+    def __call__(self, source: str | None, **own: Any) -> Any:
+        return None if source is None else memlab.load_model(source, **self.options(source, **own))
 
     def roles(self, pairs: list[str] | None) -> dict[str, Any]:
         """ROLE=MODEL pairs. A classifier is no language model, and is loaded by the audit."""
@@ -128,10 +130,19 @@ class Running:
         """The keywords that every audit function takes."""
         return {name: getattr(self, name) for name in ("check", "batch_size", "workers", "ray_address", "max_queries")}
 
-    def victim(self, source: str) -> Any:
-        """The audited model."""
+    def victim(self, source: str, base: str | None = None) -> Any:
+        """The audited model. An adapter whose own base cannot be found goes on `base`."""
+        from memlab.audit.roles import load_victim
+
         own = {"dtype": self.dtype, "chat_template": self.chat_template, "tokenizer": self.tokenizer}
-        return self.load(source, **own | assignments(self.model_option))
+        options = self.load.options(source, **own | assignments(self.model_option))
+        return memlab.load_model(source, **options) if "base" in options else load_victim(source, base, **options)
+
+    def base_of(self, victim: Any, source: str | None) -> Any:
+        """What `--base` names. An adapter's own base is not opened a second time."""
+        from memlab.audit.roles import is_own_base
+
+        return source if is_own_base(source, victim) else self.load(source)
 
 # %% ../../nbs/lib/cli/shared.ipynb #f717668c
 @dataclass(frozen=True)
