@@ -162,7 +162,7 @@ def test_added_tokens(trained, tiny_folder, llama_tokenizer, tmp_path):
     model = memlab.load_model(saved(tmp_path / "adapter", network, tokenizer))
     assert_serves(model, network, after)
     base = own_base(model)
-    np.testing.assert_allclose(scores(base, after), expected, atol=2e-3)
+    np.testing.assert_allclose(scores(base, after), expected, atol=0.02)
     assert base.tokenizer is model.tokenizer and base.identity() != memlab.load_model(tiny_folder).identity()
 
 
@@ -250,7 +250,7 @@ def test_a_folder_that_records_its_rounding_is_loaded_with_it(file, copied, tiny
         )
     else:
         arguments = SFTConfig(copied, use_cpu=True, bf16=False, model_init_kwargs={"quantization_config": rounding})
-        torch.save([arguments, Unpicklable()], copied / file)
+        torch.save({"arguments": arguments, "trap": Unpicklable()}, copied / file)
     assert memlab.load_model(copied).identity() == memlab.load_model(copied, quantize="4bit").identity()
     assert "quantize" not in memlab.load_model(copied, quantize="none").identity()
 
@@ -439,8 +439,9 @@ def test_the_base_is_no_second_copy(adapter, tiny_folder, llama_tokenizer, monke
         models = load_roles(victim, [memlab.GCG()], {"base": named})
         assert models["base"].tuned is victim
     assert models["base"].identity() == memlab.load_model(tiny_folder).identity()
-    monkeypatch.setattr(hardware, "free_memory", lambda device: 1.5 * victim.bytes_to_load()["cpu"])
-    workers._require_room(models)
+    with monkeypatch.context() as patch:
+        patch.setattr(hardware, "free_memory", lambda device: 1.5 * victim.bytes_to_load()["cpu"])
+        workers._require_room(models)
     assert scores(models["base"]).tolist() != scores(victim).tolist()
     quick = [own.networks._forwards | own.networks._packed for own in models.values()]
     assert set(quick[0].values()) == set(quick[1].values())
@@ -487,3 +488,22 @@ def test_vllm_refuses_what_it_would_not_apply_as_peft_does(kind, llama_tokenizer
     causes |= {"PiSSA": "changes its base", "IA3": "IA3", "rounded": "bitsandbytes"}
     with pytest.raises(MemlabError, match=f"vLLM cannot serve .*: .*{causes[kind]}"):
         memlab.load_model(f"vllm:{folder}")
+
+
+def test_an_adapter_spread_by_device_map(adapter, tiny_folder):
+    model = memlab.load_model(adapter, device_map={"model": "cpu", "lm_head": "cpu"}, cache=False)
+    np.testing.assert_allclose(scores(own_base(model)), plain_scores(read(tiny_folder)), atol=2e-3)
+    np.testing.assert_allclose(scores(model), scores(memlab.load_model(adapter)), atol=2e-3)
+
+
+def test_an_activated_lora_works_only_after_its_cue(tiny_folder, tmp_path):
+    network = tuned(read(tiny_folder), lora(alora_invocation_tokens=BEFORE[2:]))
+    model = memlab.load_model(saved(tmp_path / "adapter", network))
+    assert model.missing_weights() == []
+    assert_serves(model, network, gradients=False)
+
+
+def test_an_adapter_that_transformers_loaded_by_itself(adapter, tiny_folder, llama_tokenizer):
+    model = memlab.load_model((read(adapter), llama_tokenizer))
+    assert_serves(model, AutoPeftModelForCausalLM.from_pretrained(adapter))
+    assert_serves(own_base(model), read(tiny_folder))

@@ -9,6 +9,7 @@ __all__ = ['NOT_TRAINED', 'rewrites_base', 'Adapter', 'resize_vocabulary', 'some
 
 # %% ../../nbs/lib/backends/adapters.ipynb #e722dcdf
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,7 @@ from ..core.errors import MemlabError
 
 # %% ../../nbs/lib/backends/adapters.ipynb #4c9bdc3b
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_WRAPPING = re.compile(r"^base_model\.model\.|\.(?:base_layer|original_module|modules_to_save|token_adapter)(?=\.)")
 
 
 def rewrites_base(settings: Mapping[str, Any]) -> bool:
@@ -47,7 +49,7 @@ class Adapter:
                 found = {key: file.get_slice(key).get_shape() for key in list(file.keys())}
         else:
             found = {key: list(own.shape) for key, own in torch.load(self.file, "meta", weights_only=True).items()}
-        return {key.removeprefix("base_model.model.").replace(".base_layer.", "."): own for key, own in found.items()}
+        return {_WRAPPING.sub("", key): shape for key, shape in found.items()}
 
     @property
     def outer_weights(self) -> list[str]:
@@ -82,30 +84,32 @@ def some_of(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
-def _misfits(error: Exception) -> str:
+def _misfits(warned: str) -> list[str]:
     """PEFT's account of the weights that did not load, in short."""
-    if isinstance(error, KeyError):
-        return f"the file lacks {error.args[0]}"
-    kinds = {"missing": "the file lacks", "unexpected": "the base has no place for"}
-    lists = re.findall(r"(missing|unexpected) adapter keys: \[(.*?)\]", str(error))
-    said = [f"{kinds[kind]} {some_of(names.split(', '))}".replace("'", "") for kind, names in reversed(lists)]
-    return "; ".join(said or re.findall(r"size mismatch for .*[^.\n]", str(error))[:1])
+    said = []
+    for kind, fault in {"unexpected": "the base has no place for", "missing": "the file lacks"}.items():
+        listed = "".join(re.findall(rf"{kind} adapter keys: \[(.*?)\]", warned))
+        if names := [name for name in re.findall(r"'(.+?)'", listed) if ".modules_to_save." not in name]:
+            said.append(f"{fault} {some_of(names)}")
+    return said
 
 
 def with_adapter(base: Any, adapter: Adapter) -> Any:
     """Changes `base` in place, and returns it inside a `PeftModel`."""
     from peft import PeftModel
 
-    options = {"revision": adapter.revision, "strict_adapter_check": "error", "torch_device": "cpu"}
     try:
-        return PeftModel.from_pretrained(base, adapter.name, **options)
-    except (RuntimeError, KeyError) as error:
-        if not (misfits := _misfits(error)):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            tuned = PeftModel.from_pretrained(base, adapter.name, revision=adapter.revision, torch_device="cpu")
+        if not (misfits := _misfits("\n".join(str(warning.message) for warning in caught or ()))):
+            return tuned
+    except KeyError as error:
+        misfits = [f"the file lacks {error.args[0]}"]
+    except RuntimeError as error:
+        if not (misfits := re.findall(r"size mismatch for .*[^.\n]", str(error))[:1]):
             raise
-        advice = "Was it trained on this base?"
-        raise MemlabError(
-            f"{adapter.name}'s weights did not load on {type(base).__name__}: {misfits}. {advice}"
-        ) from error
+    said = f"{adapter.name}'s weights did not load on {type(base).__name__}: {'; '.join(misfits)}."
+    raise MemlabError(f"{said} Was it trained on this base?")
 
 # %% ../../nbs/lib/backends/adapters.ipynb #166b41ce
 def with_and_without(base: Any, adapter: Adapter) -> tuple[Any, Any]:

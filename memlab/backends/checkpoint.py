@@ -236,8 +236,9 @@ def _settings_in(file: Path | None) -> Json:
 def _own_tokenizer(name: str, options: Json) -> Tokenizer | None:
     try:
         tokenizer = load_tokenizer(name, **options)
-    except MemlabError:
-        if any(_file_of(name, file, options["revision"]) for file in ("tokenizer.json", "tokenizer.model")):
+    except MemlabError as error:
+        files = (_file_of(name, file, options["revision"]) for file in ("tokenizer.json", "tokenizer.model"))
+        if "trust_remote_code" in str(error) or any(files):
             raise
         return None
     return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 2 else None

@@ -10,7 +10,7 @@ import ast
 import pickletools
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import pairwise
@@ -77,32 +77,31 @@ def _in_card(text: str) -> Json:
     return settings
 
 # %% ../../nbs/lib/backends/quantizing.ipynb #05d25ad7
-_CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "NONE": None}
-
-
-def _values_in(pickle: bytes) -> Iterator[Any]:
-    """Each string, number and constant, with "[" and "]" around those of a list."""
-    remembered: dict[int, Any] = {}
-    last: Any = None
+def _values_in(pickle: bytes) -> list[Any]:
+    """Each string, number, constant and list, in order. Anything else is None."""
+    values: list[Any] = []
+    remembered, marks = {}, []
     for instruction, argument, _ in pickletools.genops(pickle):
         name = instruction.name
-        if name.endswith("PUT"):
-            remembered[int(argument or 0)] = last
-        elif name != "MARK":
-            brackets = {"EMPTY_LIST": "[", "APPEND": "]", "APPENDS": "]"}
-            last = remembered.get(int(argument or 0)) if name.endswith("GET") else argument
-            yield (last := (_CONSTANTS | brackets).get(name, last))
+        start = marks.pop() if pickletools.markobject in instruction.stack_before else len(values) - 1
+        if name == "MARK":
+            marks.append(len(values))
+        elif name.endswith("PUT"):
+            remembered[argument] = values[-1]
+        elif name.startswith("APPEND") and isinstance(values[start - 1], list):
+            values[start - 1] += values[start:]
+            del values[start:]
+        else:
+            spelt = {"NEWTRUE": True, "NEWFALSE": False, "EMPTY_LIST": list[Any]()}.get(name, argument)
+            values.append(remembered.get(argument) if name.endswith("GET") else spelt)
+    return values
 
 
 def _in_arguments(path: Path) -> Json:
-    with suppress(zipfile.BadZipFile, ValueError), zipfile.ZipFile(path) as archive:
+    with suppress(zipfile.BadZipFile, ValueError, IndexError), zipfile.ZipFile(path) as archive:
         [pickle] = (archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
-        values = list(_values_in(pickle))
-        return {
-            name: values[at + 2 : values.index("]", at)] if value == "[" else value
-            for at, (name, value) in enumerate(pairwise(values))
-            if isinstance(name, str) and name.lstrip("_") in _DEFAULTS
-        }
+        named = ((name.lstrip("_"), value) for name, value in pairwise(_values_in(pickle)) if isinstance(name, str))
+        return {name: value for name, value in named if name in _DEFAULTS}
     return {}
 
 # %% ../../nbs/lib/backends/quantizing.ipynb #779b86a1

@@ -6,7 +6,6 @@
 __all__ = ['require_servable', 'largest_rank', 'require_served_whole']
 
 # %% ../../nbs/lib/backends/vllm_adapters.ipynb #7c5b7824
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -60,7 +59,7 @@ def require_served_whole(found: Checkpoint) -> None:
     from peft import load_peft_weights
 
     assert found.adapter
-    with loading(found.name), warnings.catch_warnings(action="ignore"):  # PyTorch says that a skeleton keeps no numbers
+    with loading(found.name):
         with_adapter(found.skeleton(), found.adapter)
         weights: dict[str, torch.Tensor] = load_peft_weights(str(found.adapter.file.parent), device="cpu")
     if not any(own.any() for name, own in weights.items() if ".lora_B." in name or name.endswith("lora_embedding_A")):

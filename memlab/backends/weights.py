@@ -10,6 +10,7 @@ import warnings
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from memlab.backends.adapters import (
     adapter_state,
@@ -92,9 +93,8 @@ class OnDisk:
 
 # %% ../../nbs/lib/backends/weights.ipynb #8025f3a0
 def _as_served(network: Any) -> Any:
-    for layer in network.modules():
-        if vars(layer).pop("_original_forward", None):  # accelerate's mark
-            vars(layer).pop("forward", None)
+    for whole in (network, *(part for part in network.modules() if isinstance(part, PreTrainedModel))):
+        vars(whole).pop("forward", None)
     return network
 
 # %% ../../nbs/lib/backends/weights.ipynb #caa09975

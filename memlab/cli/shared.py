@@ -163,8 +163,8 @@ def _flattened(command: Callable[..., None]) -> Iterator[inspect.Parameter]:
         yield from (parameter.replace(kind=own.kind) for parameter in group)
 
 # %% ../../nbs/lib/cli/shared.ipynb #76b3e372
-def grouped(without: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Make an option of each field of a command's dataclass parameters, except one that it does `without`."""
+def grouped() -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Make an option of each field of a command's dataclass parameters."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         groups: dict[str, Any] = {name: kind for name, kind in command.__annotations__.items() if is_dataclass(kind)}
@@ -177,7 +177,7 @@ def grouped(without: str = "") -> Callable[[Callable[..., None]], Callable[..., 
             }
             command(*arguments, **options, **packed)
 
-        vars(flat)["__signature__"] = inspect.Signature([p for p in _flattened(command) if p.name != without])
+        vars(flat)["__signature__"] = inspect.Signature(list(_flattened(command)))
         return flat
 
     return decorate
