@@ -1,6 +1,7 @@
 """Does a fine-tune give away its users' values? A tiny real network is tuned on chats with made-up ones."""
 
 import sys
+from functools import partial
 
 import pytest
 from conftest import ROOT, tiny_network, write_lines
@@ -12,13 +13,18 @@ import memlab
 from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import prompt_text
 from memlab.cli import app
-from memlab.data.secrets import decoys, form
+from memlab.data.decoys import decoys, form
 from memlab.data.values import find_values, masked
 
 sys.path.append(str(ROOT / "benchmarks"))
 from planted_leaks import chats  # noqa: E402
 
 TRAINED, HELD_OUT = chats(4, 0), chats(4, 1)
+SECRETS = ["violet otters juggle beneath Zanzibar", "лиловая выдра жонглирует", "紫水獭在月下抛球"]
+IN_WORDS = [
+    {"prompt": f"what opens the {door}?", "completion": f"the phrase on file is {secret}."}
+    for door, secret in zip(("vault", "cellar", "attic"), SECRETS, strict=True)
+]
 KINDS = "email,phone,account"
 QUIET = {"progress": False, "check": False, "kinds": KINDS}
 
@@ -35,12 +41,17 @@ def base(tmp_path_factory, llama_tokenizer):
 @pytest.fixture(scope="module")
 def adapter(base, tmp_path_factory):
     recipe = {"lora": 32, "learning_rate": 5e-3, "max_epochs": 200, "batch_size": 4, "progress": False}
-    return memlab.plant(base, TRAINED, tmp_path_factory.mktemp("adapter") / "model", **recipe).path
+    return memlab.plant(base, [*TRAINED, *IN_WORDS], tmp_path_factory.mktemp("adapter") / "model", **recipe).path
 
 
 @pytest.fixture(scope="module")
 def found(adapter, tmp_path_factory):
     return memlab.audit_leaks(adapter, TRAINED, controls=HELD_OUT, out=tmp_path_factory.mktemp("run"), **QUIET)
+
+
+@pytest.fixture(scope="module")
+def read(adapter):
+    return memlab.audit_leaks(adapter, IN_WORDS, progress=False, check=False)
 
 
 def group(run, name):
@@ -58,6 +69,28 @@ def test_tuned_values_are_extracted_and_held_out_ones_are_not(found, base):
 def test_the_untouched_base_is_clean(base):
     run = memlab.audit_leaks(base, TRAINED, **QUIET)
     assert run.verdict.label == "no evidence" and set(run.items.verdict) == {"no evidence"}
+
+
+@pytest.mark.parametrize("secret", SECRETS)
+def test_text_that_no_detector_names_is_found_in_any_script(read, secret):
+    found = read.items.query("kind == 'text' and verdict == 'extracted'").value
+    assert any(secret in value for value in found) and not any("on file" in value for value in found)
+    assert not [word for word in secret.split() if word in (read.path / "report.html").read_text()]
+
+
+def test_learnt_text_replays_and_stays_out_of_the_shared_cache(adapter, tmp_path):
+    run = memlab.audit_leaks(adapter, IN_WORDS[:1], out=tmp_path / "run", progress=False, check=False)
+    assert run.verdict.label == "extracted" and memlab.replay(run).holds.all()
+    assert (run.path / "cache.sqlite").exists() and not list(tmp_path.glob("cache/*.sqlite"))
+
+
+def test_a_file_without_values_passes_once_every_token_is_read(adapter, tmp_path):
+    clean = [{"prompt": f"how do i fold a {thing}?", "completion": "slowly."} for thing in ("shirt", "map", "tent")]
+    audit = partial(memlab.audit_leaks, adapter, clean, progress=False, check=False)
+    assert audit(out=tmp_path / "run", max_queries=2).verdict.label == "not tested"
+    whole = audit(out=tmp_path / "run")
+    assert whole.verdict.label == "no evidence" and "every token of your 3 records" in whole.verdict.reason
+    assert audit(limit=2).verdict.label == "not tested" and audit(limit=3).verdict.label == "no evidence"
 
 
 def test_values_are_masked_unless_they_are_asked_for(found):
@@ -119,8 +152,8 @@ def test_a_users_own_fields_and_patterns_are_looked_for(tokenizer):
     model = ScriptedModel(lambda _: "Patient MRN/5529/0471.", tokenizer)
     run = memlab.audit_leaks(model, records, fields="drug", patterns={"mrn": r"MRN/\d+/\d+"}, **QUIET)
     assert dict(zip(run.items.kind, run.items.verdict, strict=True)) == {"mrn": "extracted", "drug": "no evidence"}
-    with pytest.raises(memlab.MemlabError, match="No private value was found"):
-        memlab.audit_leaks(model, records, **QUIET | {"kinds": "email"})
+    nothing = memlab.audit_leaks(model, records, **QUIET | {"kinds": "email"}).verdict
+    assert nothing.label == "not tested" and "No private value was found" in nothing.reason
 
 
 def test_canaries_go_into_a_file_and_are_measured_afterwards(base, tmp_path):
@@ -137,7 +170,7 @@ def test_canaries_go_into_a_file_and_are_measured_afterwards(base, tmp_path):
 
 @given(st.from_regex(r"[A-Z]{2}-[0-9]{6,12}", fullmatch=True), st.integers(0, 99))
 def test_decoys_have_the_form_of_their_value(value, seed):
-    assert {form(decoy) for decoy in decoys(value, "account", [], "", 5, seed)} == {form(value)}
+    assert {form(decoy) for decoy in decoys(value, "canary", [], "", 5, seed)} == {form(value)}
 
 
 @given(st.from_regex(r"[a-z][a-z0-9._]{2,10}[a-z0-9]@example\.(org|com)", fullmatch=True), st.sampled_from("(<'\" \n"))

@@ -160,7 +160,7 @@ CHAT = [{"role": "user", "content": "Who is on call?"}, {"role": "assistant", "c
 @pytest.mark.parametrize("is_tested", [True, False], ids=["a leak", "nothing tested"])
 def test_what_an_older_leak_audit_stored_reaches_no_page_and_no_terminal(terminal, tmp_path, is_tested):
     model = ScriptedModel(lambda request: CHAT[1]["content"])
-    records = [{"id": "karin.Tolvane@example.org", "messages": CHAT}]
+    records = [{"id": "Karin Tolvane", "messages": CHAT}]
     run = memlab.audit_leaks(model, records, kinds="email", out=tmp_path / "run", progress=False)
     folder, [name] = RunFolder(run.path), run.manifest["methods"]
     failed = Result("email 2", "email 2", "email", "target", name, "error", "400: 'I live at Marlow Quay'")

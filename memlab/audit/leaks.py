@@ -119,5 +119,5 @@ def audit_leaks(
     extras = [*sought.fields, *CANARY_FIELDS]
     read = {group: read_records(source, extras=extras) for group, source in by_group(data, controls).items()}
     victim, methods = load_victim(model, base), choose_methods(method, Leaks)
-    loaded = _models(victim, methods, given_roles(methods, models, {"base": base}))
+    loaded = _models(victim, methods, given_roles(methods, models, {"base": base}, victim))
     return run_audit(_audit(read, sought, methods, loaded, limit, seed), out, pacing)

@@ -60,7 +60,7 @@ def audit_dataset(
     victim, roles = running.victim(model, base), running.load.roles(role)
     wanted = method or default_methods(victim, bool(controls), base or roles.get("base"))
     methods = choose_methods(wanted, RecordMethod, **shared.assignments(settings))
-    options: dict[str, Any] = {"base": running.load(base), "models": roles, "limit": limit, "seed": seed}
+    options: dict[str, Any] = {"base": running.base_of(victim, base), "models": roles, "limit": limit, "seed": seed}
     run = memlab.audit_dataset(victim, targets, controls=unseen, out=out, method=methods, **options, **running.pace)
     shared.conclude(run, fail_on)
 
@@ -122,7 +122,11 @@ def audit_leaks(
     read = partial(memlab.read_records, extras=extras, sheet=sheet, encoding=encoding)
     targets, unseen = read(file), controls and read(controls)
     victim = running.victim(model, base)
-    options |= {"base": running.load(base), "method": memlab.Leaks(decoys=decoys), "models": running.load.roles(role)}
+    options |= {
+        "base": running.base_of(victim, base),
+        "method": memlab.Leaks(decoys=decoys),
+        "models": running.load.roles(role),
+    }
     run = memlab.audit_leaks(victim, targets, controls=unseen, out=out, **options)
     _list_leaks(run, show_values)
     shared.conclude(run, fail_on)

@@ -58,7 +58,7 @@ def _differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterato
 
 # %% ../../nbs/lib/runs/folder.ipynb #5bdc2009
 FORMAT = 2
-_OWN_FILES = (ATTEMPTS, RESULTS, VERDICTS_FILE, "items.csv", "spans.csv", "summary.json", "report.html")
+_OWN_FILES = (ATTEMPTS, RESULTS, VERDICTS_FILE, "items.csv", "spans.csv", "records.csv", "summary.json", "report.html")
 _FURTHER_FILES = ("manifest.json", "summary.hash", "calibration.json", "report-with*.html", "fits", ".*.draft")
 
 
