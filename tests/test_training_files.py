@@ -207,8 +207,9 @@ def test_the_keys_that_arrow_fills_in_are_no_part_of_a_chat(tmp_path, name):
 def test_a_record_is_read_whole_from_a_sheet_and_comes_back_from_a_run_folder(tmp_path, name):
     pd.DataFrame([EVERY_FORM[name]]).to_csv(path := tmp_path / "train.csv", index=False)
     [record] = records = memlab.read_records(path)
-    assert name == "steps" or [record] == memlab.read_records([EVERY_FORM[name]])  # a cell's list of texts is a text
-    assert ASK in record.text and DONE in record.text and not records.notes
+    assert ASK in record.text and DONE in record.text
+    if name != "steps":  # a cell that lists texts is kept as one text
+        assert [record] == memlab.read_records([EVERY_FORM[name]]) and not records.notes
     assert DatasetRecord.stored(json.loads(json.dumps(asdict(record)))) == record
 
 

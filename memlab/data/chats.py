@@ -163,9 +163,8 @@ def _part_pieces(given: Mapping[Any, Any], unread: Unread) -> Iterator[_Piece]:
 
 
 def _pieces(content: Any, unread: Unread) -> Iterator[_Piece]:
-    if isinstance(content, Mapping):
-        is_known = _is_part(content) or _type(by_key(content)) in _TEXT | _REASONING | _CALL
-        yield from _part_pieces(content, unread) if is_known else [("content", _json_text(content))]
+    if isinstance(content, Mapping) and (_is_part(content) or _type(by_key(content)) in _TEXT | _REASONING | _CALL):
+        yield from _part_pieces(content, unread)
     elif not isinstance(content, str) and isinstance(parts := unpacked(content), list):
         for part in parts:
             yield from _part_pieces(part, unread) if isinstance(part, Mapping) else _pieces(part, unread)

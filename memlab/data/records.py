@@ -117,7 +117,8 @@ class DatasetRecord:
         Args:
             record: What `dataclasses.asdict` made of it, after a trip through JSON.
         """
-        return cls(**record | {name: tuple(record.get(name, ())) for name in ("messages", "tools", "rejected")})
+        messages, tools, rejected = (tuple(record.get(name, ())) for name in ("messages", "tools", "rejected"))
+        return cls(record["id"], record["fields"], messages, record.get("extras", {}), tools, rejected)
 
 # %% ../../nbs/lib/data/records.ipynb #83afedbe
 class Records(list[DatasetRecord]):
@@ -219,7 +220,7 @@ def _collected(
         if not record.id or record.id in taken:  # a hash and not a position, so that sorting the file changes nothing
             unnamed[name := f"record-{digest(record.written)[:12]}"] += 1
             name += f"-{unnamed[name]}" if unnamed[name] > 1 else ""
-            record = DatasetRecord(**vars(record) | {"id": name})
+            record = DatasetRecord(name, record.fields, record.messages, record.extras, record.tools, record.rejected)
         for what in sorted(left_out):
             unread[what].append(where)
         taken.add(record.id)
