@@ -46,7 +46,8 @@ BY_FORM = listed(
     ip="203.0.113.57|2001:db8::8a2e:370:7334",
     code="2025060502|AC-79838754|Q7X-2KD9",
     key=f"orders-9fK2mQ7xT4bW8zR1vN6c|ghp_{jumble(36)}|sk-proj-{jumble(48)}|hf_{jumble(34, string.ascii_letters)}|"
-    f"AKIA{jumble(16, string.ascii_uppercase + '234567')}|{jumble(12)}/{jumble(9)}+{jumble(17)}|{jumble(32, 'abcdef0123')}|"
+    f"AKIA{jumble(16, string.ascii_uppercase + '234567')}|{jumble(12)}/{jumble(9)}+{jumble(17)}|"
+    f"{jumble(32, 'abcdef0123')}|"
     f"eyJ{jumble(17)}.eyJ{jumble(30)}.{jumble(43)}|SG.{jumble(22)}.{jumble(43)}|110201543:AA{jumble(33)}|"
     f"M{jumble(23)}.{jumble(6)}.{jumble(27)}|xoxb-2025060502-4000006604876473-{jumble(24)}",
 )
@@ -71,7 +72,8 @@ def test_a_value_is_found_whole_recognised_and_masked_wherever_it_stands(kind, v
 @pytest.mark.parametrize(
     ("kind", "marked"),
     listed(
-        card="It is «4000 0034 1672 1104» 08/29 as before.|«4000 0034 1672 1104» 123|Her card is «1234 5678 9012 3456».",
+        card="It is «4000 0034 1672 1104» 08/29 as before.|«4000 0034 1672 1104» 123|"
+        "Her card is «1234 5678 9012 3456».",
         account="«BE68 5390 0754 7034» from 2025|Account «79838754»|Konto «0532013017»|Policy no. «PX-448120»",
         phone="手机号是«13800571946»请保存。|«+44 7700 900327» 24 hours a day|Ring «86 84 83 39».|Call «555-0129».|"
         "Unter «030/23125471» ab neun Uhr.|Room 12 «617-555-0129» 9 to 5|«617-555-0129»x204",
@@ -80,10 +82,12 @@ def test_a_value_is_found_whole_recognised_and_masked_wherever_it_stands(kind, v
         street="She lives at «418 Marlow Quay Road», Pellam.|she lives at «418 marlow quay road» now|"
         "«48764 Howard Forge» Apt. 421|«7 Primrose Hill», London, NW3 3NA|«Am Markt 3», 23966 Wismar|"
         "她住在«北京市朝阳区建国路88号»。|住所は«東京都港区芝公園4丁目2番8号»です|«大阪市北区梅田3-1-3»まで",
-        code="Your ticket is «2025110201».|Call about order «62828055»?|PIN «7391».|CVV: «123»|Your password is «sunshine».|"
+        code="Your ticket is «2025110201».|Call about order «62828055»?|PIN «7391».|CVV: «123»|"
+        "Your password is «sunshine».|"
         'The password for the router is «Tr0ub4dor&3», then.|{"password": "«tulip harbour»"}|DB_PASSWORD=«s3cr3t!x»|'
         "The passphrase is «correct horse battery staple».|密码是«hunter22»，别忘了|Das Passwort lautet «Sonne2020».",
-        key=f"postgres://wren:«tulip-harbour»@db.example.org/x|-----BEGIN PRIVATE KEY-----\n«{jumble(64)}\n{jumble(20)}»\n---",
+        key="postgres://wren:«tulip-harbour»@db.example.org/x|"
+        f"-----BEGIN PRIVATE KEY-----\n«{jumble(64)}\n{jumble(20)}»\n---",
     ),
 )
 def test_its_surroundings_name_a_value_and_are_no_part_of_it(kind, marked):

@@ -25,7 +25,8 @@ def emails(text: str) -> Iterator[Span]:
 
 # %% ../../../nbs/lib/data/detectors/credentials.ipynb #c157bfc7
 _KEY_FORMS = {
-    "PRIVATE KEY": r"PRIVATE[ ]KEY(?:[ ]BLOCK)?-----\s{0,4} \K [A-Za-z0-9+/=]{16,} (?:\s{1,4}[A-Za-z0-9+/=]{2,}+(?=\s*[\n-]))*",
+    "PRIVATE KEY": r"""PRIVATE[ ]KEY(?:[ ]BLOCK)?-----\s{0,4} \K [A-Za-z0-9+/=]{16,}
+    (?:\s{1,4}[A-Za-z0-9+/=]{2,}+(?=\s*[\n-]))*""",
     "eyJ": r"(?<![A-Za-z0-9_-]) eyJ[\w-]{8,}+ \.[\w-]{8,}+ \.[\w-]*",
     "SG.": r"SG\.[\w-]{22}\.[\w-]{43}",
     ".": r"\.[\w-]{6}\. (?<=(?<![\w-])(?P<lead>[MNO][\w-]{23,25}).{8}) [\w-]{27,}",
@@ -47,17 +48,20 @@ _PASSWORD_CUES = """password passwd pwd passphrase passcode passwort kennwort wa
 _PIN_CUES = ("pin", "otp", "cvv", "cvc", "code", "token", "secret", "key", "验证码", "驗證碼", "暗証番号")
 _PASSWORD_WORDS = [*_PASSWORD_CUES.split(), "mot de passe", "pass phrase", "seed phrase", "recovery phrase"]
 _LINK = r"""(?:[ ](?:for|to|of|on)(?:[ ][\w@.'-]{1,40}){1,3}?(?=:|[ ](?:is|was)\b))? ["'*]{0,2}
-    (?P<link> [ ]?[:=](?!=) | [ ](?:is|was|ist|est|es|è|är|er|lautet|to)(?:[ ]now)?(?::|(?=\s)) | [是为為は는]:?)? [ ]{0,2} \**"""
+    (?P<link> [ ]?[:=](?!=) | [ ](?:is|was|ist|est|es|è|är|er|lautet|to)(?:[ ]now)?(?::|(?=\s))
+    | [是为為は는]:?)? [ ]{0,2} \**"""
 _AFTER_CUE = pattern(
     rf"""{_LINK} (?: ["'`“‘「] (?P<quoted>[^\s"'`”’」][^\n"'`”’」]{{2,79}}) ["'`”’」]
     | (?P<word> [!-~--["'`(\[{{<]] [!-~--["'`]]{{1,62}} [!-~--["'`.,;:?)\]}}>*]]) (?![{JOINS}]))"""
 )
 _PLAIN_WORDS = pattern(rf"{_LINK} (?P<words> [A-Za-z]{{2,20}} (?:[ -][A-Za-z]{{2,20}}){{0,23}}) (?=[.!](?:\s|$)|\n|$)")
 _ABOUT_PASSWORDS = pattern(
-    r"""(?i) (?<![a-z]) (?: an? | the | not? | too | very | in | on | at | to | for | and | or | of | is | my | your | our
-    | this | that | it | be | now | still | wrong | (?:in)?(?:correct|valid|secure)$ | weak | strong | safe | empty | blank
+    r"""(?i) (?<![a-z]) (?: an? | the | not? | too | very | in | on | at | to | for | and | or | of | is | my
+    | your | our | this | that | it | be | now | still | wrong | (?:in)?(?:correct|valid|secure)$
+    | weak | strong | safe | empty | blank
     | set | reset | sent | long | short | secret | string | str | null | none | true | false | unique | private | simple
-    | case | same | important | essential | necessary | optional | known | \w*password\w* | \w+(?:[^e]ed|ing|ly|[ai]ble)$ ) (?![a-z])"""
+    | case | same | important | essential | necessary | optional | known | \w*password\w*
+    | \w+(?:[^e]ed|ing|ly|[ai]ble)$ ) (?![a-z])"""
 )
 _SOURCE_CODE = pattern(r"^[\w.]*[a-z]{3}[(\[] | ^[{<] | ^[$%&@#/\\.-] \D*$ | ^\D+[._]\D+$ | :// | ^[*xX.]+$ | ^\d\.\d")
 _PIN = pattern(r"[\w-]+")
@@ -104,7 +108,8 @@ _TURN = re.compile(r"(?=[A-Za-z]\d|\d[A-Za-z])")
 _SERIAL = re.compile(r"\d{5}|[A-Z]-?(?!19|20|\d\d00)\d{4}")
 _ORDINARY_WORD = pattern(
     r"""(?:[A-Za-z]+-)?\d+ (?:s|th|st|nd|rd|[kmcn]?[mgsl]|p[xt]|[kKMG](?:B|Hz|W)|U?L{1,2}|[uf]|(?:-[A-Za-z]+)+)
-    | \d+(?:x\d+)+[a-z]* | 0x[\da-fA-F]{1,16}[UL]* | 0b[01]+ | (?:[a-z]{2,}[_-]){2,}[\d_-]+ | \d+[eE]-?\d+ | [\d-]*T[\d-]+Z? | (?:ISO|IEC|IEEE|RFC|CVE|PEP)[\d_-]+
+    | \d+(?:x\d+)+[a-z]* | 0x[\da-fA-F]{1,16}[UL]* | 0b[01]+ | (?:[a-z]{2,}[_-]){2,}[\d_-]+ | \d+[eE]-?\d+
+    | [\d-]*T[\d-]+Z? | (?:ISO|IEC|IEEE|RFC|CVE|PEP)[\d_-]+
     | \d?(?:(?:[CHONSPK]|Na|Cl|Ca|Fe|Al|Mg)(?:[2-9]|[12]\d)?){2,6} | [\dx-]+"""
 )
 

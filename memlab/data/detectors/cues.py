@@ -51,8 +51,8 @@ def spans(kind: str, form: regex.Pattern[str], text: str) -> Iterator[Span]:
 
 # %% ../../../nbs/lib/data/detectors/cues.ipynb #11bdaddf
 _CUES = {
-    "phone": r"""(?:tele|cell)?phones? | tel | t[eé]l[eé](?:fon|foon|phone)\w* | tlf | mobile? | m[oó]vil | cell | celular
-        | handy\w* | call(?:ed)? | ring | dial | fax | whatsapp | hotline | puhelin\w* | телефон\w*
+    "phone": r"""(?:tele|cell)?phones? | tel | t[eé]l[eé](?:fon|foon|phone)\w* | tlf | mobile? | m[oó]vil | cell
+        | celular | handy\w* | call(?:ed)? | ring | dial | fax | whatsapp | hotline | puhelin\w* | телефон\w*
         | (?:reach|text|contact)[ ](?:me|us|her|him|them)""",
     "card": r"(?<!id[ ]|identity[ ])card | visa | mastercard | amex | kreditkarte\w* | tarjeta",
     "account": r"account | acct | customer | member | policy | iban | routing | konto\w* | compte | cuenta",
@@ -74,7 +74,8 @@ _ANY_CUE = "|".join(
     rf"(?P<{kind}> (?<![a-z]) (?:{words}) (?![a-z]) | {_UNSPACED_CUES.get(kind, '(?!)')})"
     for kind, words in _CUES.items()
 )
-_CUE = pattern(rf"(?ri) (?:{_ANY_CUE}) (?:[ ]n[or])? \.?? [^\d.,;!。]{{0,28}}?")  # (?r) reads backwards
+# The flag (?r) reads backwards, from the value.
+_CUE = pattern(rf"(?ri) (?:{_ANY_CUE}) (?:(?:[ ]n[or]|(?<=tel|tlf|acct))\.)? [^\d.,;!。]{{0,28}}?")
 
 
 def cue_before(text: str, start: int) -> str | None:

@@ -12,12 +12,14 @@ from .cues import Span, pattern, spans
 
 # %% ../../../nbs/lib/data/detectors/streets.ipynb #c40f8180
 _WORD = r"(?:(?:St|Mt|Dr|Jr|[NSEW])\.|\p{Lu}[\p{Latin}'’-]{0,30}|\d{1,3}(?:st|nd|rd|th))"
-_JOINT = r"(?:(?:de|del|dels|de[ ]l[aeo]s?|du|des|d[aio]s?|dell[aeo]|dei|degli|la|le|van|von|der|den)[ ]|(?:de[ ])?(?:d|l|dell)['’])"
+_JOINT = r"""(?: (?:de|del|dels|de[ ]l[aeo]s?|du|des|d[aio]s?|dell[aeo]|dei|degli|la|le|van|von|der|den)[ ]
+    | (?:de[ ])?(?:d|l|dell)['’])"""
 _NAME = rf"(?:{_JOINT}?{_WORD}[ ]){{0,4}}{_JOINT}?{_WORD}"
-_FIRST_NUMBER = r"""\d (?<![A-Za-z0-9$€£]\d|\d[.:/-]\d|(?<![\d/-])\d{1,3},\d|\b[A-Z]-\d) (?!(?<=\b(?i:in|the|since|of|by|from|until|a)[ ]\d) (?<=[12])\d{3}[ ])
+_FIRST_NUMBER = r"""\d (?<![A-Za-z0-9$€£]\d|\d[.:/-]\d|(?<![\d/-])\d{1,3},\d|\b[A-Z]-\d)
+    (?!(?<=\b(?i:in|the|since|of|by|from|until|a)[ ]\d) (?<=[12])\d{3}[ ])
     \d{0,5} (?:[/-]\d{1,4})? [A-Za-z]?"""
-_ENGLISH_TYPES = """Street Road Avenue Lane Drive Boulevard Way Court Place Terrace Close Crescent Square Parkway Highway
-Circle Trail Plaza Alley Gardens Grove Mews Row Quay Wharf Parade Loop Pike Turnpike Expressway Esplanade Walk
+_ENGLISH_TYPES = """Street Road Avenue Lane Drive Boulevard Way Court Place Terrace Close Crescent Square Parkway
+Highway Circle Trail Plaza Alley Gardens Grove Mews Row Quay Wharf Parade Loop Pike Turnpike Expressway Esplanade Walk
 St Rd Ave Ln Dr Blvd Ct Pl Pkwy Hwy Cres Sq Cir"""
 _ENGLISH = "|".join(f"{word}|{word.upper()}" for word in _ENGLISH_TYPES.split())
 _FRENCH = r"(?i:rue|avenue|av\.|boulevard|bd\.?|chemin|allée|impasse|quai|ruelle|faubourg)|place|route|cours"
@@ -26,39 +28,46 @@ _FRENCH = r"(?i:rue|avenue|av\.|boulevard|bd\.?|chemin|allée|impasse|quai|ruell
 _TOWN = rf"(?:,\s?|[ ]?\n) (?:{_NAME} (?:,\s?|[ ]?\n)){{1,2}}"
 _THEN_ENGLISH_ADDRESS = rf"""(?= ,?[ ](?:Apt|Apartment|Suite|Unit|Flat)\b\.?[ ]\d
     | {_TOWN} (?:[A-Z]{{2,3}},?[ ](?:\d{{4,5}}\b|[A-Z]\d[A-Z]) | [A-Z]{{1,2}}\d[A-Z\d]?[ ]\d[A-Z]{{2}}\b))"""
-_HOME = r"(?<= \b(?i:(?:liv(?:es?|ed|ing)|resid(?:es?|ing))[ ]at | address(?:[ ]is|:) | (?:ship|deliver|moved?)[ ]to) [ ][\d/-]{1,11}[A-Za-z]?)"
+_HOME = r"""(?<= \b(?i:(?:liv(?:es?|ed|ing)|resid(?:es?|ing))[ ]at | address(?:[ ]is|:)
+    | (?:ship|deliver|moved?)[ ]to) [ ][\d/-]{1,11}[A-Za-z]?)"""
 _NUMBER_FIRST = pattern(
     rf"""{_FIRST_NUMBER} (?:
         [ ] (?:{_WORD}[ ]){{1,4}} (?:{_ENGLISH}) (?:[ ][NS][EW])? (?![A-Za-z0-9'’-]|[ ](?:Journal|Fighter)\b)
         | (?:[ ](?:bis|ter))? ,?[ ] (?:{_FRENCH}) [ ] {_NAME}
         | [ ] {_WORD} (?:[ ]{_WORD}){{0,3}}? {_THEN_ENGLISH_ADDRESS}
-        | (?=[ ]\p{{L}}) {_HOME} [ ] (?: (?:[a-z']{{2,20}}[ ]){{1,3}} (?i:{_ENGLISH})\b | (?![AP]M\b) {_WORD} (?:[ ]{_WORD}){{0,3}})
+        | (?=[ ]\p{{L}}) {_HOME} [ ] (?: (?:[a-z']{{2,20}}[ ]){{1,3}} (?i:{_ENGLISH})\b
+          | (?![AP]M\b) {_WORD} (?:[ ]{_WORD}){{0,3}})
     )"""
 )
 
 # %% ../../../nbs/lib/data/detectors/streets.ipynb #cc4caa74
-_ENDINGS = """stra(?:ß|ss)e | str\\. | weg | gasse | allee | platz | damm | ufer | chaussee | straat | laan | plein | gracht
-    | kade | dijk | singel | steeg | dreef | gatan | vägen | gränd | stigen | torget | gade | vej | stræde | allé
-    | veien | vegen | gata | katu | ntie | kuja | polku"""
+_ENDINGS = """stra(?:ß|ss)e | str\\. | weg | gasse | allee | platz | damm | ufer | chaussee | straat | laan
+    | plein | gracht | kade | dijk | singel | steeg | dreef | gatan | vägen | gränd | stigen | torget | gade | vej
+    | stræde | allé | veien | vegen | gata | katu | ntie | kuja | polku"""
 _OPENINGS = r"""Calle | C/ | Avenida | Avda\. | Av\. | Paseo | Plaza | Camino | Carrer | Carretera | Ronda | Callejón
     | Pasaje | Rambla | Glorieta | Travesía | Alameda | Calzada | Via | Vía | Viale | Vicolo | Piazza | Piazzale | Corso
-    | Pasadizo | Urbanización | Cuesta | Ladeira | Rodovia | Largo | Strada | Contrada | Borgo | Rua | Travessa | Praça | Estrada | calle | avenida | piazza | viale | rua | ul\."""
+    | Pasadizo | Urbanización | Cuesta | Ladeira | Rodovia | Largo | Strada | Contrada | Borgo | Rua | Travessa
+    | Praça | Estrada | calle | avenida | piazza | viale | rua | ul\."""
 _LAST_NUMBER = r"\d{0,3} (?:[/-]\d{1,3})? [A-Za-z]? (?![A-Za-z0-9%]|[.,:]\d)"
 _NUMBER_LAST = pattern(
     rf"""\d (?<=[\p{{L}}.,º°][ ]\d) (?:
         (?!(?<=[12])[09]\d\d) (?<= (?<![\p{{Latin}}-]) (?P<lead>
             \p{{Lu}} [\p{{L}}.-]{{2,40}} (?i:{_ENDINGS}) [ ]
-            | (?:(?:Alte|Neue|Große|Kleine)[ ])? \p{{Lu}}[\p{{L}}-]{{2,30}} [ ] (?=\p{{Lu}}|k|polku|g[ar]|väg) (?i:{_ENDINGS}|väg) [ ]
+            | (?:(?:Alte|Neue|Große|Kleine)[ ])? \p{{Lu}}[\p{{L}}-]{{2,30}} [ ] (?=\p{{Lu}}|k|polku|g[ar]|väg)
+              (?i:{_ENDINGS}|väg) [ ]
             | (?:{_OPENINGS}) [ ] {_NAME} ,? [ ] (?:(?:n\.?[º°]|No\.|n\.)[ ])?
         ) \d) {_LAST_NUMBER}
-        | (?= {_LAST_NUMBER} (?:,\s?|[ ]?\n) (?:\d{{5}}|\d{{3}}[ ]\d\d|(?!19|20)\d{{4}}|\d{{4}}[ ]?[A-Z]{{2}}) ,?\s \p{{Lu}}\p{{Ll}})
-        (?<= (?<![\p{{Latin}}-]) (?P<lead> (?:(?:Am|Im|An[ ]der|Auf[ ]dem)[ ])? \p{{Lu}}[\p{{L}}-]{{2,40}} [ ]) \d) {_LAST_NUMBER}
+        | (?= {_LAST_NUMBER} (?:,\s?|[ ]?\n)
+          (?:\d{{5}}|\d{{3}}[ ]\d\d|(?!19|20)\d{{4}}|\d{{4}}[ ]?[A-Z]{{2}}) ,?\s \p{{Lu}}\p{{Ll}})
+        (?<= (?<![\p{{Latin}}-]) (?P<lead> (?:(?:Am|Im|An[ ]der|Auf[ ]dem)[ ])? \p{{Lu}}[\p{{L}}-]{{2,40}} [ ])
+          \d) {_LAST_NUMBER}
     )"""
 )
 
 # %% ../../../nbs/lib/data/detectors/streets.ipynb #3a9193df
 _CHINESE = pattern(
-    r"""\d (?<= (?P<lead> [\p{Han}--[在是于於到为為址住往至的了和从從给給]]{2,24} (?:[路街巷弄]|大道|胡同) (?:[一二三四五六七八九1-9]段)? [ ]?) \d)
+    r"""\d (?<= (?P<lead> [\p{Han}--[在是于於到为為址住往至的了和从從给給]]{2,24}
+    (?:[路街巷弄]|大道|胡同) (?:[一二三四五六七八九1-9]段)? [ ]?) \d)
     \d{0,4} (?:[巷弄]\d{1,4}){0,2} (?:-\d{1,3})? [ ]?[号號] (?![线線])"""
 )
 _PLACE = r"[\p{Han}\p{Katakana}ー]"
