@@ -41,13 +41,13 @@ def own_base(victim: Any) -> Model | None:
 
 def is_own_base(source: ModelSource, victim: Any) -> bool:
     """Whether `source` is the model that `own_base` gives."""
-    if isinstance(source, Model):
-        name, options = source.recipe or (getattr(source, "lent", None), {})
-        return getattr(source, "tuned", None) is victim or (
-            options.keys() <= {"device", "cache"} and is_own_base(name, victim)
-        )
-    source = source[0] if isinstance(source, tuple) else source
-    return hasattr(victim, "is_tuned_from") and victim.is_tuned_from(source)
+    if not hasattr(victim, "is_tuned_from"):
+        return False
+    if not isinstance(source, Model):
+        return victim.is_tuned_from(source[0] if isinstance(source, tuple) else source)
+    name, options = source.recipe or (getattr(source, "lent", None), {})
+    is_plain = options.keys() <= {"device", "cache"}
+    return getattr(source, "tuned", None) is victim or (is_plain and victim.is_tuned_from(name))
 
 # %% ../../nbs/lib/audit/roles.ipynb #07c0c48e
 Models: TypeAlias = Mapping[str, ModelSource]
@@ -149,7 +149,7 @@ def load_roles(
     for role in sorted(roles, key=lambda role: [*_NEEDS, role].index(role)):  # what has no default fails first
         if role not in given:
             helper = _default(role, victim)
-        elif role in ("base", "reference") and is_own_base(given[role], victim) and (base := own_base(victim)):
+        elif role == "base" and is_own_base(given[role], victim) and (base := own_base(victim)):
             helper = base
         else:
             helper = _classifier(given[role], documents) if role == "classifier" else load_helper(given[role], victim)
