@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import memlab
+from memlab.audit.roles import own_base
 from memlab.backends.sampling import Job
 from memlab.backends.tokenized import OVERFLOW
 from memlab.backends.vllm import _finish, _sampling_settings, _scores_of
@@ -116,3 +117,21 @@ def test_an_overflow_is_an_error_and_not_a_miss(engines):
     assert sound == plain.generate("The tide", 4)[0] and (broken.finish, broken.error) == ("error", OVERFLOW)
     [scores] = model.score_ids([(model.tokenizer.encode("The~"), model.tokenizer.encode(" tide"))])
     assert np.isnan(scores.logprobs).all() and not scores.greedy.any()
+
+
+def test_an_adapter_and_its_base_share_an_engine(tmp_path):
+    pytest.importorskip("vllm")
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    network = AutoModelForCausalLM.from_pretrained(_save_tiny(tmp_path / "base"))
+    get_peft_model(network, LoraConfig(target_modules="all-linear", init_lora_weights=False)).save_pretrained(tmp_path)
+    engine = {"enforce_eager": True, "max_model_len": 128}
+    model, plain = memlab.load_model(f"vllm:{tmp_path}", dtype="float16", engine=engine), memlab.load_model(tmp_path)
+    models, pair = (own_base(model), model, own_base(plain), plain), [("The tide", " is in and the ferry is late")]
+    try:
+        base, tuned, true_base, true_tuned = (own.score(pair)[0].logprobs for own in models)
+    finally:
+        model.close()
+    assert models[0]._engine is None
+    assert max(abs(base - true_base).max(), abs(tuned - true_tuned).max()) < abs(true_tuned - true_base).max() / 10

@@ -80,7 +80,8 @@ def _in_card(text: str) -> Json:
 def _values_in(pickle: bytes) -> list[Any]:
     """Each string, number, constant and list, in order. Anything else is None."""
     values: list[Any] = []
-    remembered, marks = {}, []
+    marks: list[int] = []
+    remembered = {}
     for instruction, argument, _ in pickletools.genops(pickle):
         name = instruction.name
         start = marks.pop() if pickletools.markobject in instruction.stack_before else len(values) - 1
