@@ -52,7 +52,7 @@ def quietly() -> Iterator[None]:
 # %% ../../nbs/lib/backends/checkpoint.ipynb #185eacbd
 def _cause(error: Exception) -> str:
     first, rest = first_line(error), str(error).strip().partition("\n")[2]
-    if first.rstrip().endswith(":") and rest.strip():
+    if (first.rstrip().endswith(":") or "validation error" in first) and rest.strip():
         return f"{first.rstrip()} {first_line(Exception(rest))}"
     return f"found no {first}" if isinstance(error, KeyError) else first
 
