@@ -59,5 +59,5 @@ site: $(READY)
 
 $(READY): settings.ini constraints.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,lab,ray]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,lab,qlora,ray]"
 	touch $@

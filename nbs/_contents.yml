@@ -39,7 +39,7 @@
 - section: Library
   contents:
     - section: Data
-      contents: [nbs/lib/data/passages.ipynb, nbs/lib/data/documents.ipynb, nbs/lib/data/*.ipynb]
+      contents: [nbs/lib/data/passages.ipynb, nbs/lib/data/documents.ipynb, nbs/lib/data/*.ipynb, nbs/lib/data/*/*.ipynb]
     - section: Backends
       contents: [nbs/lib/backends/protocol.ipynb, nbs/lib/backends/loading.ipynb, nbs/lib/backends/*.ipynb]
     - section: Text methods
