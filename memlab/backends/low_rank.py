@@ -28,9 +28,10 @@ class LowRank(torch.nn.Module):
         super().__init__()
         [adapter] = layer.active_adapters
         self.base_layer, self.in_features, self.out_features = layer.base_layer, layer.in_features, layer.out_features
-        down, up = layer.lora_A[adapter].weight.float(), layer.scaling[adapter] * layer.lora_B[adapter].weight.float()
-        self.down, self.up = down.detach().to(dtype), up.to(dtype)
-        self.factors = _dora_factors(layer, adapter, up @ down) if layer.use_dora[adapter] else None
+        down, up, self.scale = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, layer.scaling[adapter]
+        self.down, self.up = down.to(dtype), up.to(dtype)  # no copies if the format is theirs, so training shows
+        is_dora = layer.use_dora[adapter]
+        self.factors = _dora_factors(layer, adapter, self.scale * up.float() @ down.float()) if is_dora else None
 
     @property
     def weight(self) -> torch.Tensor:
@@ -43,9 +44,9 @@ class LowRank(torch.nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         outputs, narrow = self.base_layer(inputs), linear(inputs.to(self.down.dtype), self.down)
         if outputs.dtype == narrow.dtype and outputs.is_contiguous():
-            outputs.view(-1, self.out_features).addmm_(narrow.flatten(0, -2), self.up.T)
+            outputs.view(-1, self.out_features).addmm_(narrow.flatten(0, -2), self.up.T, alpha=self.scale)
         else:
-            outputs += linear(narrow, self.up)
+            outputs.add_(linear(narrow, self.up), alpha=self.scale)
         if self.factors is None:
             return outputs
         return (
