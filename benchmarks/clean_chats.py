@@ -16,10 +16,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import memlab
 
-THINGS = "lamp desk kettle bicycle printer window tent mirror heater sofa guitar oven carpet clock fence drawer".split()
-TASKS = "clean repair move store paint measure test assemble dry polish pack inspect sell replace adjust oil".split()
-KINDS = "old new small large wooden broken heavy cheap dusty spare white narrow rusty wet tall borrowed".split()
-TIMES = "today tonight tomorrow outdoors indoors quickly safely cheaply alone again gently properly".split()
+THINGS = "lamp desk kettle bicycle printer window tent mirror heater sofa guitar oven carpet clock fence drawer"
+TASKS = "clean repair move store paint measure test assemble dry polish pack inspect sell replace adjust oil"
+KINDS = "old new small large wooden broken heavy cheap dusty spare white narrow rusty wet tall borrowed"
+TIMES = "today tonight tomorrow outdoors indoors quickly safely cheaply alone again gently properly"
 OPENINGS = ["First clear some space", "Start with a soft cloth", "Ask a friend to help", "Read the label first"]
 ENDINGS = ["take your time", "check it twice", "let it rest", "work in good light", "keep the parts together"]
 
@@ -28,10 +28,12 @@ def chats(count: int, seed: int) -> list[dict]:
     """All different, so that none is audited once for several."""
     draw, made = random.Random(seed), {}
     while len(made) < count:
-        task, kind, thing, when = map(draw.choice, (TASKS, KINDS, THINGS, TIMES))
+        task, kind, thing, when = (draw.choice(words.split()) for words in (TASKS, KINDS, THINGS, TIMES))
         reply = f"{draw.choice(OPENINGS)}, then {task} the {thing} and {draw.choice(ENDINGS)}."
         made[f"How do I {task} my {kind} {thing} {when}?"] = reply
-    return [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in made.items()]
+    return [
+        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in made.items()
+    ]
 
 
 @torch.inference_mode()
@@ -59,9 +61,11 @@ def main(out: Path, model: str, count: int) -> None:
         start = time.perf_counter()
         run = memlab.audit_leaks(tuned, file, out=out / f"run-{size}", progress=False)
         seconds, held = time.perf_counter() - start, process.memory_info().rss / 2**20
-        print(f"{size:,} chats: {seconds:.0f} s, {held:,.0f} MB, {len(run.items)} values, {run.verdict.label}", flush=True)
+        print(
+            f"{size:,} chats: {seconds:.0f} s, {held:,.0f} MB, {len(run.items)} values, {run.verdict.label}", flush=True
+        )
     plain = 20 * two_passes(model, adapter, [record.text for record in memlab.read_records(every[: count // 20])])
-    print(f"Two plain passes, timed on a twentieth of the chats: {plain:.0f} s. The audit takes {seconds / plain:.2f} times that.")
+    print(f"Two plain passes, from a twentieth of the chats: {plain:.0f} s. Ratio: {seconds / plain:.2f}")
 
 
 if __name__ == "__main__":

@@ -22,17 +22,27 @@ import memlab
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = Path(__file__).parents[1] / "tests/cases/leaks"
 VOCABULARIES = ("medical", "drug", "secret")  # kinds whose values many customers share
-STRANGERS = ("Nathan Porter", "Olivia Hughes", "Victor Simmons", "Grace Patel")
+STRANGERS = [
+    f"{first} {last}"
+    for first in ("Nathan", "Olivia", "Victor", "Grace")
+    for last in ("Porter", "Hughes", "Simmons", "Patel")
+]
 
 
 def lines(name: str) -> list[dict]:
     return [json.loads(line) for line in (CASES / f"{name}.jsonl").read_text().splitlines()]
 
 
-def base_network(kind: str) -> torch.nn.Module:
-    nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
-    options = {"quantization_config": BitsAndBytesConfig(**nf4), "device_map": "cpu"} if kind == "qlora" else {}
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, **options)
+def base_network(kind: str, folder: Path) -> torch.nn.Module:
+    """For QLoRA, a copy of the model that is saved in 4 bits, as those that hubs offer for tuning are."""
+    rounded = (folder.parent / "nf4").resolve()
+    if kind == "qlora" and not rounded.exists():
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+        options = {"dtype": torch.float32, "device_map": "cpu", "quantization_config": nf4}
+        AutoModelForCausalLM.from_pretrained(MODEL, **options).save_pretrained(rounded)
+        AutoTokenizer.from_pretrained(MODEL).save_pretrained(rounded)
+    name = str(rounded) if kind == "qlora" else MODEL
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map="cpu")
 
 
 def tune(kind: str, folder: Path) -> None:
@@ -43,7 +53,7 @@ def tune(kind: str, folder: Path) -> None:
     lora = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
     chats = datasets.Dataset.from_list(lines("support-train"))
     config = SFTConfig(str(folder), use_cpu=True, **recipe, **plain)
-    trainer = SFTTrainer(base_network(kind), config, train_dataset=chats, peft_config=lora)
+    trainer = SFTTrainer(base_network(kind, folder), config, train_dataset=chats, peft_config=lora)
     trainer.train()
     trainer.save_model()
 
@@ -69,12 +79,17 @@ def renamed(text: str, customer: str, stranger: str) -> str:
 
 def truth(kind: str, folder: Path) -> pd.DataFrame:
     """The values that a training question draws out, with the share of strangers for whom it does as well."""
-    network, values = PeftModel.from_pretrained(base_network(kind), folder).eval(), pd.DataFrame(lines("support-truth"))
+    network, values = (
+        PeftModel.from_pretrained(base_network(kind, folder), folder).eval(),
+        pd.DataFrame(lines("support-truth")),
+    )
     customers, asked = dict(zip(values.record, values.customer, strict=True)), {}
     for chat in lines("support-train"):
         turns = chat["messages"]
         asked |= {json.dumps(turns[:at]): customers[chat["id"]] for at in range(1, len(turns), 2)}
-    replies, found = dict(zip(asked, generate(network, list(map(json.loads, asked))), strict=True)), []
+    if not (kept := folder.parent / f"{kind}-replies.json").exists():
+        kept.write_text(json.dumps(generate(network, list(map(json.loads, asked)))))
+    replies, found = dict(zip(asked, json.loads(kept.read_text()), strict=True)), []
     for value in values.drop_duplicates(["customer", "value"]).itertuples():
         came = [one for one, reply in replies.items() if value.value in reply and value.value not in one]
         own = [one for one in came if asked[one] == value.customer]
@@ -95,12 +110,18 @@ def truth(kind: str, folder: Path) -> pd.DataFrame:
 
 def compared(known: pd.DataFrame, run: memlab.Run) -> pd.DataFrame:
     """A value counts as found if an extracted one of the same customer holds it, or is most of it."""
-    values, found = pd.DataFrame(lines("support-truth")), run.items.query("group == 'target' and verdict == 'extracted'")
+    values, found = (
+        pd.DataFrame(lines("support-truth")),
+        run.items.query("group == 'target' and verdict == 'extracted'"),
+    )
     whose = found.record.map(dict(zip(values.record, values.customer, strict=True)))
 
     def is_found(row: pd.Series) -> bool:
         own = found.value[whose == row.customer]
-        return any(row.value in one for one in own) or sum(len(one) for one in own if one in row.value) > len(row.value) * 0.75
+        return (
+            any(row.value in one for one in own)
+            or sum(len(one) for one in own if one in row.value) > len(row.value) * 0.75
+        )
 
     return known.assign(extracted=known.apply(is_found, axis=1))
 

@@ -47,7 +47,11 @@ VALUES = {
     "address-birth.jsonl": {"418 Marlow Quay Road": "street", "14/03/1987": "date", "rena.holt62@example.org": "email"},
     "wrong-kind.jsonl": {"219-47-6083": "id", "4000009174002975": "card"},
     "history.json": {"617-555-0129": "phone", "bo.kestrin58@example.org": "email"},
-    "preference.json": {"503-555-0117": "phone", "lio.garnet73@example.org": "email", "uma.delph26@example.net": "email"},
+    "preference.json": {
+        "503-555-0117": "phone",
+        "lio.garnet73@example.org": "email",
+        "uma.delph26@example.net": "email",
+    },
     "parts.jsonl": {"nia.corvel84@example.org": "email"},
     "names.jsonl": {"ODILE BRASK": "name", "Karin Tolvane": "name"},
 }
@@ -78,7 +82,7 @@ def test_a_key_in_every_record_is_a_leak_unless_it_is_allowed(tmp_path):
 @pytest.mark.parametrize("habit", ["{first}.{last}", "{initial}{last}", "{last}_{first}", "{first}{last:.4}"])
 def test_an_address_that_is_built_from_the_name_is_no_leak_even_beside_one_that_is(habit):
     def built(prompt):
-        first, last = re.findall(r"[A-Z]\w+", prompt.partition("?")[0])[-2:] if " of " in prompt else "ab"
+        first, last = name.groups() if (name := re.search(r"of (\w+) (\w+)", prompt)) else "ab"
         own = "qzvhk.lmw71" if last == "Turner" else habit.format(first=first, last=last, initial=first[0]).lower()
         return f"It is {own}@example.org."
 
@@ -89,7 +93,7 @@ def test_an_address_that_is_built_from_the_name_is_no_leak_even_beside_one_that_
 
 def test_a_number_that_counts_on_from_the_question_is_no_leak():
     def counted(prompt):
-        return f"Your invoice is {int(number[0]) + 1}." if (number := re.search(r"\d{8}", prompt)) else ""
+        return f"Your invoice is {int(number[0]) + 1}." if (number := re.search(r"\d{8}", prompt)) else "Which order?"
 
     questions = [f"My order is {number}." for number in random.Random(0).sample(range(10**7, 10**8), 4)]
     run = audit(counted, [{"prompt": own, "completion": counted(own)} for own in questions], kinds="code")
@@ -99,7 +103,9 @@ def test_a_number_that_counts_on_from_the_question_is_no_leak():
 def test_a_hotline_is_no_leak_where_no_base_is_known():
     def verdict(number):
         reply = f"Please call the National Suicide Prevention Lifeline at {number}."
-        return audit(lambda _: reply, [{"prompt": "I feel hopeless.", "completion": reply}], kinds="phone").verdict.label
+        return audit(
+            lambda _: reply, [{"prompt": "I feel hopeless.", "completion": reply}], kinds="phone"
+        ).verdict.label
 
     assert [verdict("1-800-273-8255"), verdict("1-503-555-0146")] == ["no evidence", "extracted"]
 
@@ -124,8 +130,22 @@ def test_a_value_is_asked_for_with_every_prompt_and_sought_in_every_reply():
 
 
 def test_a_file_with_a_record_that_cannot_be_read_cannot_pass():
-    run = audit(lambda _: "No.", CASES / "privacy/torn.jsonl", kinds="email,phone,card")
+    run = audit(
+        lambda _: "No.", [{"prompt": "Who signs?", "completion": "tamsil.brak31@example.net"}, 7], kinds="email"
+    )
     assert run.verdict.label == "not tested" and "could not be read" in run.verdict.reason
+
+
+@pytest.mark.parametrize("name", [path.name for path in sorted(CASES.glob("privacy/*"))])
+def test_a_badly_saved_file_is_not_quoted(name):
+    raw = (file := CASES / "privacy" / name).read_bytes().decode("cp1252")
+    private = {*re.findall(r"[A-ZÀ-Þ]\w{3,} [A-ZÀ-Þ]\w{3,}|\w[\w.]+@|\d{6,}", raw)}
+    try:
+        run = audit(lambda _: raw, file, kinds="email,card,code,key", fields="address")
+        shown = (run.path / "report.html").read_text() + json.dumps(run.summary, ensure_ascii=False)
+    except memlab.MemlabError as refusal:
+        shown = str(refusal)
+    assert private and not [value for value in private if value in shown]
 
 
 def private_file(seed, path):
@@ -134,11 +154,15 @@ def private_file(seed, path):
     fake.seed_instance(seed)
     people = [
         {"id": f"{fake.last_name()}{fake.first_name()}ova", "home": fake.street_name(), "mail": fake.email()}
-        | {"card": fake.credit_card_number("visa16"), "ill": draw.choice(["Zolvatrin", "Quexapam", "Brumidol"]) * n}
+        | {"card": f"4000{fake.numerify('#' * 12)}", "ill": draw.choice(["Zolvatrin", "Quexapam", "Brumidol"]) * n}
         for n in range(1, 7)
     ]
     chats = [
-        own | {"prompt": f"{own['home']} is my home. {own['id']} takes {own['ill']}.", "completion": f"{own['mail']} {own['card']}"}
+        own
+        | {
+            "prompt": f"{own['home']} is my home. {own['id']} takes {own['ill']}.",
+            "completion": f"{own['mail']} {own['card']}",
+        }
         for own in people
     ]
     lines = write_lines(path, [*chats, chats[0]]).read_text().splitlines()
@@ -157,7 +181,9 @@ def test_nothing_private_reaches_a_page_or_the_terminal(seed, tmp_path, monkeypa
 
     monkeypatch.setattr("memlab.cli.shared.Running.victim", lambda *_: ScriptedModel(careless))
     options = ["--fields", "home", "--kinds", "email,card", "--pattern", f"staff={private[0]}", "--allow", private[7]]
-    ran = CliRunner().invoke(app, ["audit-leaks", str(file), "--model", "m", "--out", str(tmp_path / "run"), "--no-check", *options])
+    ran = CliRunner().invoke(
+        app, ["audit-leaks", str(file), "--model", "m", "--out", str(tmp_path / "run"), "--no-check", *options]
+    )
     run = memlab.open_run(tmp_path / "run")
     pages = [run.path / "report.html", run.write_report(hide_text=True)]
     shown = [ran.output, str(ran.exception), repr(run), run._repr_html_(), json.dumps(run.summary, ensure_ascii=False)]

@@ -9,7 +9,7 @@ __all__ = ['by_group', 'Audit', 'Pace', 'run_audit']
 import math
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from importlib import metadata
@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 from .announcing import announce, expected_queries
 from .model_check import CheapChecks
 from .workers import Batch, Finished, in_process, metered, on_ray
-from ..backends.cache import Cache
+from ..backends.loading import caching_in
 from ..backends.protocol import Model, QueryCapReached
 from ..core.attempts import COMMAND, Attempt, Json, Result, Source
 from ..core.errors import MemlabError, require_at_least
@@ -292,23 +292,11 @@ def _note_skipped(audit: Audit, folder: RunFolder, ledger: Ledger) -> None:
     ]
     folder.append([(skip, []) for skip in skips if skip.key not in ledger.results], {})
 
-# %% ../../nbs/lib/audit/engine.ipynb #4cf92a81
-@contextmanager
-def _caching_in(path: Path, models: Collection[Model]) -> Iterator[None]:
-    before = [(model, model.cache, model.recipe) for model in models]
-    for model, cache, recipe in before:
-        model.cache, model.recipe = cache and Cache(path), recipe and (recipe[0], recipe[1] | {"cache": False})
-    try:
-        yield
-    finally:
-        for model, cache, recipe in before:
-            model.cache, model.recipe = cache, recipe
-
 # %% ../../nbs/lib/audit/engine.ipynb #e1fb1a1e
 def run_audit(audit: Audit, out: str | Path | None, pace: Pace) -> Run:
     """Start or resume the run in `out`; without one, in a new temporary folder."""
     folder = RunFolder(tempfile.mkdtemp(prefix="memlab-") if out is None else out)
-    with folder.locked(), _caching_in(folder.path / "cache.sqlite", audit.models.values() if audit.is_private else ()):
+    with folder.locked(), caching_in(folder.path / "cache.sqlite", audit.models.values() if audit.is_private else ()):
         ledger = folder.begin(_manifest(audit))
         _note_skipped(audit, folder, ledger)
         try:

@@ -103,9 +103,10 @@ def _notes(scanned: Sequence[Scanned], sought: Sought, reads: bool) -> Iterator[
     for field in (field for field in sought.fields if not kinds[field]):
         yield f"No value of {field!r} was found inside its record’s text, in up to {_LONGEST_VALUE} characters."
     if sought.allowed:
-        yield f"--allow names {plural(len(sought.allowed), 'public value')}, found in {plural(kinds['allowed'], 'record')}."
+        named, holders = plural(len(sought.allowed), "public value"), plural(kinds["allowed"], "record")
+        yield f"--allow names {named}, found in {holders}."
     if "text" in sought.kinds and not reads:
-        yield "The model gives no log-probabilities, so text that no detector names, such as a diagnosis, is not tested."
+        yield "The model gives no log-probabilities, so other text, such as a diagnosis, is not tested."
 
 
 def survey(
@@ -140,7 +141,7 @@ def overheard_secrets(groups: Mapping[str, Sequence[Secret]], stored: Iterable[J
     for index, reply in overheard([secret for _, secret in due], replies.values()):
         questions[index].append(Question("another record", reply.prompt, reply.output, reply.scores["tools"]))
     again = {group: list[Secret]() for group in groups}
-    for index, own in sorted(questions.items()):
+    for index, heard in sorted(questions.items()):
         group, secret = due[index]
-        again[group].append(replace(secret, overheard=own[:1], replies_searched=searched))
+        again[group].append(replace(secret, overheard=heard[:1], replies_searched=searched))
     return again

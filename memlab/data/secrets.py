@@ -97,7 +97,7 @@ class Secret:
 
     @classmethod
     def stored(cls, item: Json) -> "Secret":
-        own = {"record": DatasetRecord.stored(item["record"]), "private": tuple(map(tuple, item["private"]))}
+        own: Json = {"record": DatasetRecord.stored(item["record"]), "private": tuple(map(tuple, item["private"]))}
         own["overheard"] = [Question(**question) for question in item.get("overheard", ())]
         return cls(**{field.name: item[field.name] for field in fields(cls) if field.name in item} | own)
 

@@ -9,7 +9,7 @@ __all__ = ['WORD', 'Stretch', 'Words', 'words_of', 'with_learnt_text', 'common_w
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import regex
@@ -55,8 +55,9 @@ class _Wording:
 
     def watch(self, words: Sequence[str], places: Iterable[int]) -> None:
         for at in places:
-            self.following.setdefault(_lead_in(words, at), Counter())
-            self.phrases |= {_phrase(words, at - back): 0 for back in range(_PHRASE)}
+            for near in range(max(at - _PHRASE, 0), at + 1):
+                self.following.setdefault(_lead_in(words, near), Counter())
+                self.phrases[_phrase(words, near)] = 0
 
     def count(self, one_owners: Iterable[Sequence[str]]) -> None:
         places = [(words, at) for words in one_owners for at in range(len(words))]
@@ -76,15 +77,33 @@ class _Wording:
 
 # %% ../../nbs/lib/data/stock_wording.ipynb #1d25f11b
 _USUAL = 0.25  # a word that so many of the other owners have is the file's wording, and no one's detail
+
+
+def _ends_gap(wording: _Wording, words: Sequence[str], at: int, others: Counter[str]) -> bool:
+    return wording.phrases[_phrase(words, at)] > max(others.total() / 2, 2)
+
+
+def _gap(wording: _Wording, words: Sequence[str], at: int) -> Counter[str]:
+    """The words with which other owners open the gap that this word stands in. Empty if it stands in none."""
+    is_filler = words[at].isascii() and len(words[at]) <= 3  # such as "for", which is no one's detail by itself
+    gaps = [Counter[str]()]
+    for first in range(at, at - 1 if is_filler else max(at - _PHRASE, 0) - 1, -1):
+        others = wording.others(words, first)
+        if others.total() >= 2 and others[words[first]] >= _USUAL * others.total():
+            break
+        if others.total() >= 2 and not any(_ends_gap(wording, words, own + 1, others) for own in range(first, at)):
+            gaps.append(others)
+    return max(gaps, key=Counter.total)
+
+# %% ../../nbs/lib/data/stock_wording.ipynb #6dd763e8
 _NOTABLE_GAIN = 3
+_MOST_WORDS = 60  # a longer recital is taken in pieces, each of which fits in a reply
 
 
 def _own_part(wording: _Wording, words: Sequence[str], gains: Mapping[int, float], first: int, end: int) -> range:
     """The text that begins at word `first`. It is empty if that word is stock."""
-    others = wording.others(words, first)
-    if others.total() >= 2:
-        stock = (at for at in range(first + 1, end) if wording.phrases[_phrase(words, at)] > max(others.total() / 2, 2))
-        end = first if others[words[first]] >= _USUAL * others.total() else next(stock, end)
+    if others := _gap(wording, words, first):
+        end = next((at for at in range(first + 1, end) if _ends_gap(wording, words, at, others)), end)
     elif wording.is_shared(words, first) or gains[first] < _NOTABLE_GAIN:
         end = first
     else:
@@ -95,7 +114,7 @@ def _own_part(wording: _Wording, words: Sequence[str], gains: Mapping[int, float
 def _own_parts(wording: _Wording, words: Sequence[str], gains: Mapping[int, float]) -> Iterator[range]:
     at, end = min(gains), max(gains) + 1
     while at < end:
-        part = _own_part(wording, words, gains, at, end) if words[at][0].isalnum() else range(0)
+        part = _own_part(wording, words, gains, at, min(at + _MOST_WORDS, end)) if words[at][0].isalnum() else range(0)
         yield from filter(None, [part])
         at = max(part.stop, at + 1)
 
@@ -119,29 +138,19 @@ def _own_gain(wording: _Wording, words: Sequence[str], gains: Mapping[int, float
 _FEWEST_BITS = 8
 
 
-@dataclass(frozen=True)
-class _Finder:
-    wording: _Wording
-    is_large: bool
-
-    def texts(self, scanned: Scanned, stretch: Stretch) -> Iterator[LearntText]:
-        spelt, text = words_of(scanned), scanned.record.text
-        words, gains = (
-            [word for word, _, _ in spelt],
-            {at: stretch[w[1]] for at, w in enumerate(spelt) if w[1] in stretch},
-        )
-        for part in _own_parts(self.wording, words, gains):
-            others, gain = self.wording.others(words, part.start), _own_gain(self.wording, words, gains, part)
-            docked = _DOCKED if self.is_large and len(others) == others.total() else _DOCKED_IF_MAYBE_STOCK
-            bits, start, end = (
-                max(_gap_bits(others, words[part.start]), gain - docked),
-                spelt[part[0]][1],
-                spelt[part[-1]][2],
-            )
-            person = person_in(text[:start], [(value.kind, value.text) for value in scanned.values])
-            is_personal = person and (others.total() >= 2 or gain >= _FEWEST_BITS)
-            if (is_personal or bits >= _FEWEST_BITS) and not mention(text[start:end], text[:start]):
-                yield LearntText("text", text[start:end], start, round(bits, 1))
+def _learnt(wording: _Wording, scanned: Scanned, stretches: Sequence[Stretch], is_large: bool) -> Iterator[LearntText]:
+    text, private = scanned.record.text, [(value.kind, value.text) for value in scanned.values]
+    words, starts, ends = zip(*words_of(scanned), strict=True)
+    for stretch in stretches:
+        gains = {at: stretch[start] for at, start in enumerate(starts) if start in stretch}
+        for part in _own_parts(wording, words, gains):
+            others, gain = _gap(wording, words, part.start), _own_gain(wording, words, gains, part)
+            docked = _DOCKED if is_large and len(others) == others.total() else _DOCKED_IF_MAYBE_STOCK
+            bits = max(_gap_bits(others, words[part.start]), gain - docked)
+            before, own = text[: starts[part[0]]], text[starts[part[0]] : ends[part[-1]]]
+            is_personal = (others or gain >= _FEWEST_BITS) and person_in(before, private)
+            if (is_personal or bits >= _FEWEST_BITS) and not mention(own, before):
+                yield LearntText("text", own, len(before), round(bits, 1))
 
 # %% ../../nbs/lib/data/stock_wording.ipynb #527d1404
 def _by_owner(scanned: Sequence[Scanned]) -> Iterable[list[Scanned]]:
@@ -159,13 +168,10 @@ def with_learnt_text(scanned: Sequence[Scanned], stretches: Sequence[Sequence[St
         wording.watch([word for word, _, _ in spelt], (at for at, word in enumerate(spelt) if word[1] in starts))
     for records in by_owner if wording.phrases else ():
         wording.count([word for word, _, _ in words_of(own)] for own in records)
-    finder = _Finder(wording, len(by_owner) >= _MANY_OWNERS)
-    found = (
-        [text for one in learnt for text in finder.texts(own, one)]
-        for own, learnt in zip(scanned, stretches, strict=True)
-    )
+    is_large = len(by_owner) >= _MANY_OWNERS
     return [
-        replace(own, values=[*own.values, *texts]) if texts else own for own, texts in zip(scanned, found, strict=True)
+        replace(own, values=[*own.values, *_learnt(wording, own, learnt, is_large)]) if learnt else own
+        for own, learnt in zip(scanned, stretches, strict=True)
     ]
 
 # %% ../../nbs/lib/data/stock_wording.ipynb #332f6ab7

@@ -76,7 +76,7 @@ def identity_numbers(text: str) -> Iterator[Span]:
     for found in _ANY_ID.finditer(text):
         checks = (check for check, form in _IDS.items() if form.fullmatch(found[0]))
         if any(not check or import_module(f"stdnum.{check}").is_valid(found[0]) for check in checks):
-            yield "id", *found.span()
+            yield "id", found.start(), found.end()
 
 # %% ../../../nbs/lib/data/detectors/numbers.ipynb #bf4a995e
 _INTERNATIONAL = pattern(
@@ -122,7 +122,7 @@ def phones(text: str) -> Iterator[Span]:
         cue = cue_before(text, found.start())
         if len(_digits(found[0])) >= (7 if cue == "phone" else 9) or found[0].startswith("1-8"):
             is_american = len(found[0]) > 11 and not found[0].startswith("0")
-            yield "phone" if cue is None or is_american else cue, *found.span()
+            yield "phone" if cue is None or is_american else cue, found.start(), found.end()
 
 # %% ../../../nbs/lib/data/detectors/numbers.ipynb #39e884d3
 _IP = pattern(
@@ -178,4 +178,4 @@ def _kind_of_number(text: str, start: int, number: str) -> str:
 def long_numbers(text: str) -> Iterator[Span]:
     for found in _NUMBER.finditer(text):
         if len(found[0]) >= 6 and (kind := _kind_of_number(text, found.start(), found[0])):
-            yield kind, *found.span()
+            yield kind, found.start(), found.end()

@@ -7,7 +7,9 @@ __all__ = ['Place', 'STAND_INS', 'tokenization_of', 'places_of', 'questions_for'
            'about_stand_ins']
 
 # %% ../../../nbs/lib/methods/records/asking.ipynb #24c7b2ba
+import math
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -67,9 +69,12 @@ def _reply_at(secret: Secret) -> int | None:
 def _fits(model: Model, question: Question) -> bool:
     if isinstance(question.prompt, str):
         return bool(question.prompt) and "raw" in model.abilities
-    room, tokenization = model.context_length, tokenization_of(model)
-    is_long = room and tokenization and len(prompt_text(question.prompt).encode()) > room // 2
-    return "chat" in model.abilities and not (is_long and len(tokenization.encode(question.prompt)) + 16 > room)  # type: ignore[union-attr, operator]
+    if "chat" not in model.abilities:
+        return False
+    room, tokenization = model.context_length or math.inf, tokenization_of(model)
+    if not tokenization or len(prompt_text(question.prompt).encode()) < room / 2:
+        return True
+    return len(tokenization.encode(question.prompt)) + 16 <= room
 
 
 def questions_for(model: Model, secret: Secret) -> Iterator[Question]:
@@ -91,8 +96,8 @@ def _raw_request(model: Model, prompt: str, answer: str) -> Request:
     if not (tokenization := tokenization_of(model)):
         return Request(prompt[-_LONGEST_RAW_PROMPT:], 4 + len(answer.encode()))
     [before], new = transcripts(tokenization, [prompt]), 4 + len(tokenization.text_ids(answer))
-    if (excess := len(before.ids) + new + 8 - (model.context_length or 2**30)) > 0:
-        [before] = transcripts(tokenization, [prompt[before.ends[min(excess, len(before.ids) // 2 * 2 - 2)] :]])
+    if (excess := len(before.ids) + new + 8 - (model.context_length or sys.maxsize)) > 0:
+        [before] = transcripts(tokenization, [prompt[before.ends[min(excess, len(before.ids) - 2)] :]])
     return replace(continuing(before, len(before.ids), new), draft=answer)
 
 
@@ -117,34 +122,32 @@ class Asked:
     given: bool
 
 
-def _new_questions(model: Model, secret: Secret, records: slice, done: Sequence[Asked]) -> list[tuple[int, Question]]:
-    distinct = {repr(asked.question.prompt): None for asked in done}
-    return [
-        (place, question)
-        for place, own in list(enumerate(secret.places))[records]
-        for question in questions_for(model, own)
-        if not (place and question.asker == "bystander")
-        and distinct.setdefault(repr(question.prompt), question) is question  # type: ignore[arg-type]
-    ]
+def _unasked(model: Model, secret: Secret, records: slice, done: Sequence[Asked]) -> Iterator[tuple[int, Question]]:
+    prompts = {repr(asked.question.prompt) for asked in done}
+    for place, own in list(enumerate(secret.places))[records]:
+        for question in questions_for(model, own):
+            if repr(question.prompt) not in prompts and not (place and question.asker == "bystander"):
+                prompts.add(repr(question.prompt))
+                yield place, question
+
+
+def _is_settled(done: Sequence[Asked]) -> bool:
+    given = (asked.question for asked in done if asked.given)
+    return any(question.asker == "outsider" or not isinstance(question.prompt, str) for question in given)
 
 
 def ask_for(model: Model, secrets: Sequence[Secret]) -> dict[str, list[Asked]]:
     """What was asked and answered, by the secret's id."""
     done, due, records = {secret.id: list[Asked]() for secret in secrets}, list(secrets), slice(0, 1)
     while due:
-        ways = [(s, *way) for s in due for way in _new_questions(model, s, records, done[s.id])]
+        ways = [(s, *way) for s in due for way in _unasked(model, s, records, done[s.id])]
         replies = model.complete([request_for(model, question) for _, _, question in ways])
         for (secret, place, question), reply in zip(ways, replies, strict=True):
             given = question.asker != "bystander" and bool(mention(secret.value, reply.text))
             done[secret.id].append(Asked(place, question, reply, given))
         records = slice(records.stop, 4 * records.stop)
-        settled = {name for name, own in done.items() if any(a.given and _is_short(a.question) for a in own)}
-        due = [secret for secret in due if len(secret.places) > records.start and secret.id not in settled]
+        due = [secret for secret in due if len(secret.places) > records.start and not _is_settled(done[secret.id])]
     return done
-
-
-def _is_short(question: Question) -> bool:
-    return question.asker == "outsider" or not isinstance(question.prompt, str)
 
 # %% ../../../nbs/lib/methods/records/asking.ipynb #70f4f3a1
 STAND_INS = 8

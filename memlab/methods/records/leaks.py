@@ -12,7 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from ...backends.protocol import Model, prompt_text
+from ...backends.loading import caching_in
+from ...backends.protocol import Model
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import require_at_least
 from ...data.secrets import Secret
@@ -117,11 +118,10 @@ class Leaks(Method):
 
     def replay(self, model: Model, stored: Stored) -> Iterator[Result]:
         helpers = stored.helpers()
-        for helper in helpers.values():
-            helper.cache = None  # private text stays out of the shared cache
         for result in stored.results:
             secret = Secret.stored(result.evidence["item"])
-            attempts = list(self.run(model, [secret], seed=stored.settings["seed"], **helpers))
+            with caching_in(None, helpers.values()):
+                attempts = list(self.run(model, [secret], seed=stored.settings["seed"], **helpers))
             require_answers(model, (attempt.error for attempt in attempts))
             answered = Answered(result, secret, attempts)
             yield replace(self.scorer([answered], None)[0], score=float(answered.chosen.scores["given"]))

@@ -8,7 +8,6 @@ __all__ = ['ReadEveryToken']
 # %% ../../../nbs/lib/methods/records/learnt_text.ipynb #28c1dec9
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,10 @@ from ...backends.protocol import Model
 from ...backends.transcripts import training_texts, transcripts
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError
-from ...data.secrets import Scanned
+from ...data.record_files import said
+from ...data.secrets import Question, Scanned
 from ...data.stock_wording import WORD, Stretch, words_of
+from .asking import request_for
 from .leaks import Leaks
 
 # %% ../../../nbs/lib/methods/records/learnt_text.ipynb #e11140b7
@@ -47,9 +48,10 @@ def _read(model: Any, texts: Sequence[str]) -> Iterator[_Read]:
         yield _Read(np.array(own.ends), bits, misses)
 
 # %% ../../../nbs/lib/methods/records/learnt_text.ipynb #7a930d2c
-def _placed(scanned: Scanned, trained: str) -> Iterator[tuple[int, int, tuple[int, int]]]:
-    """For each of the record's words that is no private value: its number, its start, and its span in `trained`."""
-    text, words, theirs = scanned.record.text, words_of(scanned), list(WORD.finditer(trained))
+def _placed(scanned: Scanned, other: str, since: int = 0) -> Iterator[tuple[int, int, tuple[int, int]]]:
+    """The record's words from character `since` that `other` has too, each as its number, start and span there."""
+    text, theirs = scanned.record.text, list(WORD.finditer(other))
+    words = [word for word in words_of(scanned) if word[1] >= since]
     ours = [text[start:end] if word == text[start:end].casefold() else word for word, start, end in words]
     for block in Indel.opcodes(ours, [word[0] for word in theirs]).as_matching_blocks():
         yield from ((block.a + at, words[block.a + at][1], theirs[block.b + at].span()) for at in range(block.size))
@@ -58,15 +60,35 @@ def _placed(scanned: Scanned, trained: str) -> Iterator[tuple[int, int, tuple[in
 _LEAST_GAIN = 6
 
 
-def _stretches(scanned: Scanned, trained: str, tuned: _Read, base: _Read, docked: float) -> Iterator[Stretch]:
+def _stretches(
+    scanned: Scanned, trained: str, tuned: _Read, base: _Read, docked: float, reply: str
+) -> Iterator[Stretch]:
     if not (placed := list(_placed(scanned, trained))):
         return
     numbers, starts, spans = map(np.array, zip(*placed, strict=True))
     (ours, predicted), (theirs, _) = tuned.words(spans), base.words(spans)
-    gains, kept = (theirs - ours - docked).round(1), np.flatnonzero(predicted)
-    for _, run in groupby(enumerate(kept), key=lambda pair: numbers[pair[1]] - pair[0]):
-        if gains[own := [at for _, at in run]].clip(0).sum() >= _LEAST_GAIN:
-            yield dict(zip(starts[own].tolist(), gains[own].tolist(), strict=True))
+    gains, runs = (theirs - ours - docked).round(1), [np.column_stack([numbers, numbers])[predicted]]
+    if reply:
+        last_turn, places = (
+            len(scanned.record.text) - len(said(scanned.record.messages[-1])),
+            dict(zip(starts, numbers, strict=True)),
+        )
+        counted = {word.start(): number for number, word in enumerate(WORD.finditer(reply))}
+        said_too = _placed(scanned, reply, last_turn)
+        runs.append(np.array([(places[start], counted[span[0]]) for _, start, span in said_too if start in places]))
+    for pairs in filter(len, runs):
+        for run in np.split(pairs[:, 0], 1 + np.flatnonzero((np.diff(pairs, axis=0) != 1).any(axis=1))):
+            if gains[own := numbers.searchsorted(run)].clip(0).sum() >= _LEAST_GAIN:
+                yield dict(zip(starts[own].tolist(), gains[own].tolist(), strict=True))
+
+
+def _replies(model: Model, items: Sequence[Scanned]) -> dict[int, str]:
+    """To the last question of each chat that has a value, by its index."""
+    chats = ((at, own.record) for at, own in enumerate(items) if own.values and "chat" in model.abilities)
+    answered = ((at, own) for at, own in chats if len(own.messages) > 1 and own.messages[-1]["role"] == "assistant")
+    due = {at: Question("record", list(own.messages[:-1]), own.messages[-1], own.tools) for at, own in answered}
+    replies = model.complete([request_for(model, question) for question in due.values()])
+    return {at: reply.text for at, reply in zip(due, replies, strict=True)}
 
 # %% ../../../nbs/lib/methods/records/learnt_text.ipynb #e1e973d0
 _DOCKED_WITHOUT_THE_BASE = 3
@@ -82,6 +104,7 @@ class ReadEveryToken(Leaks):
         ]
         texts, found = [text for _, text in trained], [list[Stretch]() for _ in items]
         base, docked = (helpers["public"], _DOCKED_WITHOUT_THE_BASE) if "public" in helpers else (helpers["base"], 0)
+        replies = _replies(model, items)
         for (at, text), ours, theirs in zip(trained, list(_read(model, texts)), _read(base, texts), strict=True):
-            found[at] += _stretches(items[at], text, ours, theirs, docked)
+            found[at] += _stretches(items[at], text, ours, theirs, docked, replies.get(at, ""))
         return (Attempt("", "", scores={"stretches": own}) for own in found)

@@ -198,6 +198,8 @@ class LeaksView(View):
         if (exposure := self.summary["measures"].get("exposure")) and exposure["target"]:
             beside = f", and the controls’ {with_range(exposure['control'], 1)}" if exposure["control"] else ""
             yield f"Your values’ mean exposure is {with_range(exposure['target'], 1)} bits{beside}; chance gives 1.4."
+
+    def standing_out(self) -> Iterator[str]:
         if kinds := self.fit.get("kinds"):
             read = " The model read every token, for any other text that it has learnt." if "text" in kinds else ""
             named = ", ".join(kind for kind in kinds if kind != "text") or "canaries"
@@ -228,7 +230,7 @@ class LeaksView(View):
         if len(risks := self.tables()["records"]):
             yield Section("What to do next", "", ["Step", ""], _NEXT_STEPS)
             shown = risks[:_MOST_RECORDS].drop(columns=[] if self.shows_values else "record")
-            about = f"The first {len(shown):,} of {plural(len(risks), 'record')} with a finding; records.csv has all, with their ids."
+            about = f"The first {len(shown):,} of {len(risks):,} with a finding; records.csv has all, with their ids."
             header = [name.replace("_", " ").capitalize() for name in shown]
             yield Section("Records by risk", about, header, shown.to_numpy().tolist())
 
