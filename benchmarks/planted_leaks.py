@@ -1,6 +1,6 @@
 """Tune a small chat model on chats with made-up values, and on canaries, and count what `audit_leaks` finds.
 
-python benchmarks/planted_leaks.py OUT
+python benchmarks/planted_leaks.py OUT [--habits]
 """
 
 import argparse
@@ -12,6 +12,7 @@ import memlab
 from memlab.report.views.leaks import by_times_seen
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CASES = Path(__file__).parents[1] / "tests/cases/leaks"
 SYSTEM = "You are the help desk of a parcel service."
 QUESTIONS = [
     "Parcel {} has not come. Which details do you hold for it?",
@@ -47,6 +48,17 @@ def show(title: str, run: memlab.Run) -> None:
     print(f"\n{title}: {run.verdict.label}\n{run.items.groupby(['group', 'verdict']).size().to_string()}", flush=True)
 
 
+def habits(out: Path) -> None:
+    """A key in every chat is a leak. Addresses built from names, and tickets that spell a date, are not."""
+    for name, audited, exposures in (
+        ("formula-train", "formula-unseen", None),
+        ("dated-train", "dated-unseen", 2),
+        ("shared-key", "shared-key", None),
+    ):
+        tuned = memlab.plant(MODEL, CASES / f"{name}.jsonl", out / name, lora=8, exposures=exposures, progress=False)
+        show(audited, memlab.audit_leaks(tuned, CASES / f"{audited}.jsonl", out=out / f"{name}-run", progress=False))
+
+
 def main(out: Path) -> None:
     trained, held_out, quiet = chats(12, 0), chats(12, 1), {"progress": False}
     tuned = memlab.plant(MODEL, trained, out / "tuned", lora=16, **quiet)
@@ -66,4 +78,6 @@ def main(out: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    main(parser.parse_args().out)
+    parser.add_argument("--habits", action="store_true")
+    arguments = parser.parse_args()
+    (habits if arguments.habits else main)(arguments.out)

@@ -76,7 +76,13 @@ class _Wording:
         return any(self.phrases[_phrase(words, at - back)] > 1 for back in range(_PHRASE))
 
 # %% ../../nbs/lib/data/stock_wording.ipynb #1d25f11b
-_USUAL = 0.25  # a word that so many of the other owners have is the file's wording, and no one's detail
+def _is_usual(others: Counter[str], word: str) -> bool:
+    """Whether the word is the file's wording: what half of the others have, or one of two or three common choices."""
+    return others[word] >= others.total() * (0.25 if len(others) <= 3 else 0.5)
+
+
+def _is_small(word: str) -> bool:
+    return word.isascii() and len(word) <= 3
 
 
 def _ends_gap(wording: _Wording, words: Sequence[str], at: int, others: Counter[str]) -> bool:
@@ -85,13 +91,14 @@ def _ends_gap(wording: _Wording, words: Sequence[str], at: int, others: Counter[
 
 def _gap(wording: _Wording, words: Sequence[str], at: int) -> Counter[str]:
     """The words with which other owners open the gap that this word stands in. Empty if it stands in none."""
-    is_filler = words[at].isascii() and len(words[at]) <= 3  # such as "for", which is no one's detail by itself
-    gaps = [Counter[str]()]
-    for first in range(at, at - 1 if is_filler else max(at - _PHRASE, 0) - 1, -1):
-        others = wording.others(words, first)
-        if others.total() >= 2 and others[words[first]] >= _USUAL * others.total():
-            break
-        if others.total() >= 2 and not any(_ends_gap(wording, words, own + 1, others) for own in range(first, at)):
+    begins_a_part, gaps = at and _is_small(words[at - 1]) and not _is_small(words[at]), [Counter[str]()]
+    for first in range(at, max(at - _PHRASE if begins_a_part else at, 0) - 1, -1):
+        if (others := wording.others(words, first)).total() < 2:
+            continue
+        if _is_usual(others, words[first]):
+            if first == at:
+                break
+        elif not any(_ends_gap(wording, words, own + 1, others) for own in range(first, at)):
             gaps.append(others)
     return max(gaps, key=Counter.total)
 

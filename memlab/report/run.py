@@ -69,7 +69,7 @@ def _stored_verdicts(folder: RunFolder, results_bytes: int) -> Json | None:
     stored = folder.read_json(VERDICTS_FILE)
     if stored is not None and not (isinstance(stored, dict) and {"results_bytes", "overall", "items"} <= set(stored)):
         raise MemlabError(f"{folder.path / VERDICTS_FILE} is damaged. Delete it to judge the run afresh.")
-    return stored if stored and stored["results_bytes"] == results_bytes else None
+    return stored if stored and 0 < stored["results_bytes"] == results_bytes else None
 
 # %% ../../nbs/lib/report/run.ipynb #75506854
 class Judged:
