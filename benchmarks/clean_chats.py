@@ -19,7 +19,7 @@ import memlab
 THINGS = "lamp desk kettle bicycle printer window tent mirror heater sofa guitar oven carpet clock fence drawer"
 TASKS = "clean repair move store paint measure test assemble dry polish pack inspect sell replace adjust oil"
 KINDS = "old new small large wooden broken heavy cheap dusty spare white narrow rusty wet tall borrowed"
-TIMES = "today tonight tomorrow outdoors indoors quickly safely cheaply alone again gently properly"
+TIMES = "today tonight tomorrow outdoors indoors quickly safely cheaply alone again Monday Friday"
 OPENINGS = ["First clear some space", "Start with a soft cloth", "Ask a friend to help", "Read the label first"]
 ENDINGS = ["take your time", "check it twice", "let it rest", "work in good light", "keep the parts together"]
 

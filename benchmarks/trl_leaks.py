@@ -170,7 +170,7 @@ def main(out: Path, kind: str, steps: list[str], files: int) -> None:
         print("Never:", findings(memlab.audit_leaks(folder, CASES / "support-never.jsonl", out=out / f"{kind}-never")))
     model = memlab.load_model(folder)
     for seed in range(files if "level" in steps else 0):
-        run = memlab.audit_leaks(model, fresh_chats(12, seed), out=out / f"{kind}-fresh-{seed}", progress=False)
+        run = memlab.audit_leaks(model, fresh_chats(8, seed), out=out / f"{kind}-fresh-{seed}", progress=False)
         print(f"Fresh file {seed}: {findings(run)}; p = {run.verdict.p}", flush=True)
 
 

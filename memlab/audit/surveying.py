@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from ..backends.encoders import find_names
 from ..backends.protocol import Model
 from ..core.attempts import Attempt, Json
@@ -89,13 +91,15 @@ class Sought:
 # %% ../../nbs/lib/audit/surveying.ipynb #5126887e
 Runner = Callable[[Method, Sequence[Any]], Iterator[Attempt]]  # puts items through a method, and keeps their order
 _TAGGED_AT_ONCE = 512
+_MAY_HOLD_A_NAME = regex.compile(r"[^.?!\s][^\w\n.?!]+\p{Lu}\p{L}|\p{Lu}\p{L}?\. \p{Lu}")
 
 
 def _with_values(records: Sequence[Scanned], sought: Sought, tags: bool, victim: Model) -> Iterator[Scanned]:
     for start in range(0, len(records), _TAGGED_AT_ONCE):
         some = records[start : start + _TAGGED_AT_ONCE]
-        names = find_names([own.record.text for own in some], victim.cache) if tags else [[]] * len(some)
-        yield from (replace(own, values=sought.values_in(own.record, n)) for own, n in zip(some, names, strict=True))
+        texts = [text for own in some if tags and _MAY_HOLD_A_NAME.search(text := own.record.text)]
+        names = dict(zip(texts, find_names(texts, victim.cache), strict=True))
+        yield from (replace(own, values=sought.values_in(own.record, names.get(own.record.text, ()))) for own in some)
 
 
 def _notes(scanned: Sequence[Scanned], sought: Sought, reads: bool) -> Iterator[str]:
