@@ -73,7 +73,8 @@ def _list_leaks(run: "Run", show_values: bool) -> None:
 
     found = run.items[(run.items.group == "target") & run.items.verdict.isin(["extracted", "above decoys"])]
     for _, leak in found.sort_values(["verdict", "id"], ascending=[False, True])[:_MOST_LINES].iterrows():
-        print(shared.printable(f"{leak.verdict:12}  {leak.id:12}  {leak.value if show_values else mask(leak.value)}"))
+        shown = leak.value if show_values else mask(leak.value, leak.kind)
+        print(shared.printable(f"{leak.verdict:12}  {leak.id:12}  {shown}"))
     if len(found) > _MOST_LINES:
         print(f"and {len(found) - _MOST_LINES:,} more, in {run.path / 'items.csv'}")
     if show_values:

@@ -189,8 +189,8 @@ def mention(value: str, text: str) -> re.Match[str] | None:
     return next((_EVERYTHING.match(text, *span) for span in whole), None)
 
 # %% ../../nbs/lib/data/values.ipynb #4e854065
-def mask(value: str) -> str:
-    kept = 2 if len(value) >= 8 else 0
+def mask(value: str, kind: str = "") -> str:
+    kept = 2 if len(value) >= 8 and kind != "text" else 0  # two letters would give a diagnosis away
     return value[:kept] + re.sub(r"[^\s@.+-]", "•", value[kept:])
 
 

@@ -32,7 +32,7 @@ __all__ = ['draw_exposures', 'by_times_seen', 'draw_detection', 'by_record', 'ha
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #8c13ab6a
 def draw_exposures(panel: Axes, items: pd.DataFrame) -> None:
-    kinds, jitter = list(dict.fromkeys(items.kind.dropna())), np.random.default_rng(0)
+    kinds, jitter = list(dict.fromkeys(items.kind[items.exposure.notna()])), np.random.default_rng(0)
     classes: list[tuple[str, pd.Series, dict]] = [
         ("extracted", (items.group == "target") & (items.verdict == "extracted"), {"color": "#A63D00", "marker": "X"}),
         ("your other values", (items.group == "target") & (items.verdict != "extracted"), {"color": "#E69F00"}),
@@ -138,7 +138,7 @@ def _leak_texts(item: pd.Series, evidence: Json, common: Collection[str] | None)
         return [("Value", item.value), ("Record", f"{item.record}, {place}"), *texts]
     known = [value for _, value in secret["private"]]
     return [
-        ("Value", mask(item.value)),
+        ("Value", mask(item.value, item.kind)),
         ("Record", place),
         *((name, harmless(own, known, common)) for name, own in texts),
     ]
@@ -197,7 +197,7 @@ class LeaksView(View):
             yield from [f"{opening}, by kind of value: {', '.join(counts)}."] * bool(counts)
         if (exposure := self.summary["measures"].get("exposure")) and exposure["target"]:
             beside = f", and the controls’ {with_range(exposure['control'], 1)}" if exposure["control"] else ""
-            yield f"Your values’ mean exposure is {with_range(exposure['target'], 1)} bits{beside}; chance gives 1.4."
+            yield f"Your values’ mean exposure is {with_range(exposure['target'], 1)} bits{beside}; chance gives about 1."
 
     def standing_out(self) -> Iterator[str]:
         if kinds := self.fit.get("kinds"):
@@ -226,13 +226,13 @@ class LeaksView(View):
     def sections(self, with_text: bool) -> Iterator[Section]:
         where = "in the clear." if self.shows_values else "masked here; items.csv has them in the clear."
         title = f"{self.name}: by kind" if len(self.manifest["methods"]) > 1 else "By kind"
-        yield Section(title, f"Values are {where}", *_by_kind(self.scored))
         if len(risks := self.tables()["records"]):
-            yield Section("What to do next", "", ["Step", ""], _NEXT_STEPS)
+            yield Section("What to do next", "", ["Step", "What"], _NEXT_STEPS)
             shown = risks[:_MOST_RECORDS].drop(columns=[] if self.shows_values else "record")
             about = f"The first {len(shown):,} of {len(risks):,} with a finding; records.csv has all, with their ids."
             header = [name.replace("_", " ").capitalize() for name in shown]
             yield Section("Records by risk", about, header, shown.to_numpy().tolist())
+        yield Section(title, f"Values are {where}", *_by_kind(self.scored))
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"records": by_record(self.scored, self.evidence)}
