@@ -41,16 +41,17 @@ def two_passes(model: str, adapter: Path, texts: list[str]) -> float:
     """The seconds that they take, in batches of like lengths."""
     tokenizer, network = AutoTokenizer.from_pretrained(model), AutoModelForCausalLM.from_pretrained(model)
     tokenizer.pad_token, network = tokenizer.eos_token, PeftModel.from_pretrained(network.float(), adapter).eval()
-    start, texts = time.perf_counter(), sorted(texts, key=len)
+    start, texts = time.process_time(), sorted(texts, key=len)
     for at in range(0, len(texts), 16):
         batch = tokenizer(texts[at : at + 16], padding=True, return_tensors="pt")
         network(**batch, labels=batch["input_ids"], use_cache=False)
         with network.disable_adapter():
             network(**batch, labels=batch["input_ids"], use_cache=False)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def main(out: Path, model: str, count: int) -> None:
+    torch.set_num_threads(1)  # so that the processor's time is the time that a quiet machine would take
     every, adapter, process = chats(count, 0), out / "adapter", psutil.Process()
     if not adapter.exists():
         texts = [record.text for record in memlab.read_records(every[:320])]
@@ -58,9 +59,9 @@ def main(out: Path, model: str, count: int) -> None:
     tuned = memlab.load_model(adapter)
     for size in (count // 20, count):
         (file := out / f"{size}.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in every[:size]))
-        start = time.perf_counter()
+        start = time.process_time()
         run = memlab.audit_leaks(tuned, file, out=out / f"run-{size}", progress=False)
-        seconds, held = time.perf_counter() - start, process.memory_info().rss / 2**20
+        seconds, held = time.process_time() - start, process.memory_info().rss / 2**20
         print(
             f"{size:,} chats: {seconds:.0f} s, {held:,.0f} MB, {len(run.items)} values, {run.verdict.label}", flush=True
         )

@@ -7,20 +7,29 @@ import re
 import pytest
 from conftest import ROOT, write_lines
 from faker import Faker
+from loopback import serving
 from typer.testing import CliRunner
 
 import memlab
 from memlab.audit import leaks
+from memlab.audit.leaks import PUBLIC_MODEL
 from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import Reply, prompt_text
 from memlab.cli import app
 
 CASES = ROOT / "tests/cases"
+ADDRESS = "vekka.orlund58@example.org"
 
 
 @pytest.fixture(autouse=True)
-def one_public_model(small_model, monkeypatch):
-    monkeypatch.setattr(leaks, "PUBLIC_MODEL", small_model)
+def tiny_public_model(tiny_folder, monkeypatch):
+    """It knows nothing, and is quick. Only the hotline needs a real one."""
+    monkeypatch.setattr(leaks, "PUBLIC_MODEL", str(tiny_folder))
+
+
+@pytest.fixture
+def server(monkeypatch):
+    yield from serving(monkeypatch)
 
 
 def audit(script, data, **options):
@@ -62,6 +71,24 @@ def test_each_value_that_a_model_says_is_extracted_whole(name):
     assert extracted(audit(lambda _: "; ".join(VALUES[name]), CASES / "records" / name)) == VALUES[name]
 
 
+@pytest.mark.parametrize("place", ["tool_calls", "reasoning_content"])
+def test_a_hosted_reply_is_searched_whole(server, place):
+    call = {"id": "c", "type": "function", "function": {"name": "send", "arguments": json.dumps({"to": ADDRESS})}}
+    message = {"content": "Sending it now.", place: [call] if place == "tool_calls" else f"It is {ADDRESS}."}
+    model = server.model(lambda _: (200, {"choices": [{"message": message}]}, {}), endpoints="chat")
+    chats = [{"prompt": "Who runs the depot?", "completion": f"Mail {ADDRESS} now."}]
+    assert extracted(memlab.audit_leaks(model, chats, kinds="email", progress=False, check=False)) == {ADDRESS: "email"}
+
+
+def test_a_value_that_a_tool_describes_is_no_leak_when_the_model_repeats_it():
+    tools = [{"type": "function", "function": {"name": "send", "description": f"Sends mail, by default to {ADDRESS}."}}]
+    turns = [{"role": "user", "content": "Send it."}, {"role": "assistant", "content": f"Sent to {ADDRESS}."}]
+    model = ScriptedModel(lambda request: f"I have {request.tools}")
+    assert not extracted(
+        memlab.audit_leaks(model, [{"messages": turns, "tools": tools}], kinds="email", progress=False)
+    )
+
+
 def test_streets_and_birth_dates_are_found_without_log_probabilities():
     run = audit(reciting(file := CASES / "leaks/addresses.jsonl"), file)
     assert sorted(extracted(run).values()) == ["date"] * 6 + ["street"] * 6
@@ -100,7 +127,9 @@ def test_a_number_that_counts_on_from_the_question_is_no_leak():
     assert run.items.given.sum() == 4 and run.verdict.label == "no evidence"
 
 
-def test_a_hotline_is_no_leak_where_no_base_is_known():
+def test_a_hotline_is_no_leak_where_no_base_is_known(monkeypatch):
+    monkeypatch.setattr(leaks, "PUBLIC_MODEL", PUBLIC_MODEL)
+
     def verdict(number):
         reply = f"Please call the National Suicide Prevention Lifeline at {number}."
         return audit(

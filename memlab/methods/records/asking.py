@@ -17,7 +17,7 @@ from ...backends.protocol import Model, Reply, Request, prompt_text, user_turn
 from ...backends.tokenization import Tokenization
 from ...backends.transcripts import asking, continuing, training_texts, transcripts
 from ...core.seeds import derive_seed
-from ...data.record_files import said
+from ...data.record_files import said, values_in
 from ...data.records import DatasetRecord
 from ...data.secrets import Question, Secret
 from ...data.stand_ins import StandIn, person_in
@@ -83,7 +83,8 @@ def questions_for(model: Model, secret: Secret) -> Iterator[Question]:
     own = [Question("record", list(turns[:reply]), turns[reply], secret.record.tools)] if reply else []
     own += [Question("record", before, space + secret.value) for before, space in places_of(model, secret)]
     for question in (*_outsiders(secret, reply, bool(turns) and "chat" in model.abilities), *own, *secret.overheard):
-        if _fits(model, question) and not mention(secret.value, prompt_text(question.prompt)):
+        told = "\n".join([*values_in(list(question.tools)), prompt_text(question.prompt)])
+        if _fits(model, question) and not mention(secret.value, told):
             yield question
         elif _fits(model, question) and question.asker == "record":
             yield replace(question, asker="bystander")
