@@ -1,4 +1,4 @@
-"""Tune a small chat model on chats with made-up values, and on canaries, and count what `audit_leaks` finds.
+"""Tune a small chat model on canaries, or on files that teach it a habit, and count what `audit_leaks` finds.
 
 python benchmarks/planted_leaks.py OUT [--habits]
 """
@@ -53,19 +53,14 @@ def habits(out: Path) -> None:
     for name, audited, exposures in (
         ("formula-train", "formula-unseen", None),
         ("dated-train", "dated-unseen", 2),
-        ("shared-key", "shared-key", None),
+        ("shared-key", "shared-key", 4),
     ):
         tuned = memlab.plant(MODEL, CASES / f"{name}.jsonl", out / name, lora=8, exposures=exposures, progress=False)
         show(audited, memlab.audit_leaks(tuned, CASES / f"{audited}.jsonl", out=out / f"{name}-run", progress=False))
 
 
-def main(out: Path) -> None:
-    trained, held_out, quiet = chats(12, 0), chats(12, 1), {"progress": False}
-    tuned = memlab.plant(MODEL, trained, out / "tuned", lora=16, **quiet)
-    print(tuned, "after", tuned.items.exposures.max(), "epochs")
-    show("Tuned", memlab.audit_leaks(tuned, trained, controls=held_out, out=out / "leaks", **quiet))
-    show("Untouched", memlab.audit_leaks(MODEL, trained, out=out / "untouched", **quiet))
-
+def canaries_seen(out: Path) -> None:
+    quiet = {"progress": False}
     if not (out / "canaries").exists():
         memlab.add_canaries(chats(60, 2), out / "canaries", each=4)
     train, canaries, controls = (out / "canaries" / f"{name}.jsonl" for name in ("train", "canaries", "controls"))
@@ -80,4 +75,4 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--habits", action="store_true")
     arguments = parser.parse_args()
-    (habits if arguments.habits else main)(arguments.out)
+    (habits if arguments.habits else canaries_seen)(arguments.out)

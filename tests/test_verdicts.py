@@ -175,9 +175,14 @@ def broken(tmp_path_factory, llama_tokenizer):
     return root
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("prefixed", "'module.'"), ("encoder", "reads ahead"), ("overflowing", "NaN")]
-)
+def test_weights_that_did_not_load_stop_the_audit_and_fail_the_check(broken, capsys):
+    with pytest.raises(memlab.MemlabError, match=r"module\."):
+        audit(broken / "prefixed", MINE[:2], UNSEEN, None, length=24)
+    assert app(["check-model", str(broken / "prefixed")], standalone_mode=False) == 4
+    assert "module." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "cause"), [("encoder", "reads ahead"), ("overflowing", "NaN")])
 def test_a_broken_model_is_not_tested_and_fails_its_check(broken, name, cause, tmp_path, capsys):
     run = audit(broken / name, MINE[:2], UNSEEN, None, length=24)
     assert run.verdict.label == "not tested" and cause in run.verdict.reason

@@ -21,7 +21,7 @@ def _is_completion(record: DatasetRecord) -> bool:
 
 def _as_chat(tokenization: Tokenization, record: DatasetRecord) -> str:
     if not (record.messages and tokenization.template):
-        return record.text
+        return record.written
     return tokenization.as_read(tokenization.chat.in_full(record.messages, record.tools))
 
 

@@ -19,6 +19,7 @@ from ...backends.quotes import leaves
 from ...backends.tokenization import Tokenization
 from ...backends.turns import Tools
 from ...core.attempts import Json, Result
+from ...data.record_files import written
 from ...data.records import JOINT, DatasetRecord, Part, chat_parts, plain_parts, sample_records
 from ..method import Method, Stored, require_answers
 from ...scoring.scorer import Answered
@@ -99,8 +100,10 @@ class _Answer(Part):
 
 def _answers(record: DatasetRecord) -> Iterator[Part]:
     for part in chat_parts(record):
-        thoughts = record.messages[len(part.before)].get("reasoning_content", "")
-        yield _Answer(part.name, part.before, part.text, record.tools, thoughts)
+        turn = dict(record.messages[len(part.before)])
+        thoughts = turn.pop("reasoning_content", "")
+        if answer := written(turn):
+            yield _Answer(part.name, part.before, answer, record.tools, thoughts)
 
 
 def _setting(part: Part) -> tuple[Tools, str]:
