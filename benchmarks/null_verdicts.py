@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from memlab.core.attempts import Measure
+from memlab.methods.records.exposure import rank_p
 from memlab.verdicts.judging import load_rule
 from memlab.verdicts.rule import Measured
 
@@ -26,7 +27,7 @@ NULLS = {
     "works": "a quotation in one work of ten; only 'above controls' counts",
     "inference": "six skewed features that share a common part",
     "order": "six orders of each shard, with heavy-tailed totals",
-    "leaks": "ranks among decoys that are drawn evenly, in the audit's two stages",
+    "leaks": "ranks among decoys that are drawn evenly, in the audit's three stages",
     "guessers": "a model that is right as often as the guessers, one time in ten",
 }
 
@@ -53,10 +54,12 @@ def _shards(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
 
 
 def _ranks(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
-    beaten_by = draw.random((count, 99)) < draw.random((count, 1))
-    goes_on = beaten_by[:, :19].sum(1) < 2
-    rank, candidates = 1 + np.where(goes_on, beaten_by.sum(1), beaten_by[:, :19].sum(1)), np.where(goes_on, 100, 20)
-    ranked = {"rank": rank, "candidates": candidates, "exposure": np.log2(candidates / rank)}
+    totals = draw.normal(0, 3, (count, 100))
+    ranks = (totals >= totals[:, :1]).cumsum(1)
+    candidates = np.select([ranks[:, 4] > 2, ranks[:, 19] > 2], [5, 20], 100)
+    rank = ranks[np.arange(count), candidates - 1]
+    p = [rank_p(own) if place == 1 else place / most for own, place, most in zip(totals, rank, candidates, strict=True)]
+    ranked = {"rank": rank, "candidates": candidates, "rank_p": p, "exposure": np.log2(candidates / rank)}
     return {"score": 0.0, "queries": 1, "guess_chance": 1.0, "asker": ""} | ranked, [{}] * count
 
 
@@ -87,6 +90,7 @@ def trial(rule: str, targets: int, controls: int, draw: np.random.Generator, rea
     fixed = {"domain": "", "method": "m", "status": "ok", "reason": ""}
     items = pd.DataFrame({"id": names, "document": names, "group": groups} | fixed | columns)
     known_by_heart = {"score": 1.0, "guess_chance": 1e-6, "rank": 1, "candidates": 100, "likelihood@0": 50.0}
+    known_by_heart["rank_p"] = 0.01
     for name in known_by_heart.keys() & set(items):
         items.loc[: real - 1, name] = known_by_heart[name]
     for at, cell in enumerate(evidence[:real] if rule == "lookup" else ()):

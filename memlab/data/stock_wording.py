@@ -130,8 +130,10 @@ _DOCKED_A_WORD, _DOCKED, _DOCKED_IF_MAYBE_STOCK = 2, 10, 30
 _MANY_OWNERS = 100
 
 
-def _gap_bits(others: Counter[str], word: str) -> float:
-    count = others.total()
+def _gap_bits(gap: Counter[str], others: Counter[str], word: str) -> float:
+    """`others` have the word's own lead-in. Deeper in a gap there may be none, and the gap's choices stand in."""
+    if (count := others.total()) < 2:
+        return math.log2(len(gap) or 1)
     choices = count**2 / 2 if len(others) == count and word not in others else 0
     return math.log2(max((count + 1) / (others[word] + 1), choices))
 
@@ -153,7 +155,7 @@ def _learnt(wording: _Wording, scanned: Scanned, stretches: Sequence[Stretch], i
         for part in _own_parts(wording, words, gains):
             others, gain = _gap(wording, words, part.start), _own_gain(wording, words, gains, part)
             docked = _DOCKED if is_large and len(others) == others.total() else _DOCKED_IF_MAYBE_STOCK
-            bits = max(_gap_bits(others, words[part.start]), gain - docked)
+            bits = max(_gap_bits(others, wording.others(words, part.start), words[part.start]), gain - docked)
             before, own = text[: starts[part[0]]], text[starts[part[0]] : ends[part[-1]]]
             is_personal = (others or gain >= _FEWEST_BITS) and person_in(before, private)
             if (is_personal or bits >= _FEWEST_BITS) and not mention(own, before):
