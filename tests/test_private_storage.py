@@ -119,7 +119,7 @@ def test_no_value_of_a_private_option_is_recorded(option, before, after, is_join
     value = f"{'staff=' if is_named else ''}{before}Odile Brask{after}"
     typed = ["audit-leaks", *([f"{option}={value}"] if is_joined else [option, value]), "--seed", "7"]
     shown = without_secrets(typed)
-    assert "Odile" not in shown and "Brask" not in shown and shown.endswith("... --seed 7")
+    assert "Odile" not in shown and "Brask" not in shown and " ".join(shlex.split(shown)).endswith("... --seed 7")
     assert ("staff=" in shown) == (is_named and option == "--pattern")
     assert shown_command(shlex.join(["memlab", *typed])) == shown_command(shown) == shown
 

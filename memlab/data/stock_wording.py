@@ -158,7 +158,8 @@ def _learnt(wording: _Wording, scanned: Scanned, stretches: Sequence[Stretch], i
             bits = max(_gap_bits(others, wording.others(words, part.start), words[part.start]), gain - docked)
             before, own = text[: starts[part[0]]], text[starts[part[0]] : ends[part[-1]]]
             is_personal = (others or gain >= _FEWEST_BITS) and person_in(before, private)
-            if (is_personal or bits >= _FEWEST_BITS) and not mention(own, before):
+            is_trivial = own.islower() and all(map(_is_small, own.split()))
+            if (is_personal or bits >= _FEWEST_BITS) and not is_trivial and not mention(own, before):
                 yield LearntText("text", own, len(before), round(bits, 1))
 
 # %% ../../nbs/lib/data/stock_wording.ipynb #527d1404
