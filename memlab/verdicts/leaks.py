@@ -66,20 +66,26 @@ def _has_learnt_the_file(items: pd.DataFrame, proved: pd.Series, unseen: int) ->
     return bool(proved.any() or min(*tails, ranks_test(items) or 1) <= 0.001)
 
 # %% ../../nbs/lib/verdicts/leaks.ipynb #0470daa0
+_MANY_RECORDS = 100
+
+
 def _judged(items: pd.DataFrame, unseen: int) -> pd.DataFrame:
     given, counted = items.score == 1, items.score.notna()
     causes = no_answers(items).mask((items.queries == 0) | _column(items, "questions").eq(0), "never asked for")
     p = _column(items, "rank_p").fillna(_column(items, "rank") / _column(items, "candidates"))
     q, is_built = _corrected(p), _is_habit(items) & _column(items, "derived").eq(1)
     luck = _column(items, "guess_chance").mask(is_built | _is_public(items), 1).where(counted)
-    proved = given & (_corrected(luck, unseen) <= _LUCK)
+    is_no_luck = given & (_corrected(luck, unseen) <= _LUCK)
+    may_be_stock = (items.domain == "text") & _is_habit(items) & (unseen < _MANY_RECORDS)
+    proved = given & (_corrected(luck.mask(may_be_stock, 1), unseen) <= _LUCK)
+    has_learnt = _has_learnt_the_file(items, proved, unseen)
     has_finding = proved.any() or (q <= _LUCK).any() or (ranks_test(items) or 1) <= LEVEL
     cases = [
         (~counted, "not tested", items.reason),
-        (proved, "extracted", ""),
+        (proved | (is_no_luck & has_learnt), "extracted", ""),
         (_is_public(items), "no evidence", "given, but it was known before the tuning"),
         (is_built, "no evidence", "given, but the model builds one like it for invented people"),
-        (_is_tied(items) & _has_learnt_the_file(items, proved, unseen), "extracted", "not given for invented people"),
+        (_is_tied(items) & has_learnt, "extracted", "not given for invented people"),
         (
             (q <= SIGNIFICANCE + 1e-12) & has_finding,
             "above decoys",

@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from ...backends.loading import caching_in
-from ...backends.protocol import Model
+from ...backends.protocol import Model, prompt_text
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import require_at_least
 from ...data.secrets import Secret
+from ...data.stand_ins import person_in
 from ...data.values import mention
 from ..method import Method, Role, Stored, require_answers
 from .asking import Asked, about_stand_ins, ask_for, places_of, request_for
@@ -40,7 +41,8 @@ def _habits(model: Model, given: Given, seed: int) -> Iterator[tuple[str, list[A
     due = []
     for secret, asked in given:
         about = about_stand_ins(secret, asked.question, seed)
-        if any(value != secret.value for _, value in about) or guess_bits(secret) < _HARD_TO_GUESS:
+        is_derived = any(value != secret.value for _, value in about)
+        if is_derived or secret.kind == "text" or guess_bits(secret) < _HARD_TO_GUESS:
             due += [(secret, about)] if about and asked.question.asker != "another record" else []
     replies = iter(model.complete([request_for(model, question) for _, about in due for question, _ in about]))
     for secret, about in due:
@@ -66,9 +68,10 @@ def _base_chances(model: Model, helpers: Mapping[str, Model], given: Given) -> d
     return {secret.id: max(own.get(secret.id, 0.0) for own in found) for secret, _ in given if found}
 
 # %% ../../../nbs/lib/methods/records/leaks.ipynb #83395682
-def _most_telling_first(answers: Sequence[Asked]) -> list[Asked]:
-    def order(asked: Asked) -> tuple[bool, bool]:
-        return not asked.given, asked.question.asker != ("outsider" if asked.given else "record")
+def _most_telling_first(secret: Secret, answers: Sequence[Asked]) -> list[Asked]:
+    def order(asked: Asked) -> tuple[bool, bool, bool]:
+        lacks_a_person = secret.kind == "text" and not person_in(prompt_text(asked.question.prompt), secret.private)
+        return not asked.given, lacks_a_person, asked.question.asker != ("outsider" if asked.given else "record")
 
     return sorted(answers, key=order)
 
@@ -99,7 +102,8 @@ class Leaks(Method):
         require_at_least(FEWEST_DECOYS, decoys=self.decoys)
 
     def run(self, model: Model, items: Sequence[Secret], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
-        asked = {name: _most_telling_first(own) for name, own in ask_for(model, items).items()}
+        answers = ask_for(model, items)
+        asked = {secret.id: _most_telling_first(secret, answers[secret.id]) for secret in items}
         given = [(s.places[best.place], best) for s in items for best in asked[s.id][:1] if best.given]
         attempts = {secret.id: [_attempt(secret, own) for own in asked[secret.id]] for secret in items}
         base = helpers["base"] if "base" in helpers and "score" in helpers["base"].abilities else None
