@@ -197,7 +197,8 @@ class LeaksView(View):
             yield from [f"{opening}, by kind of value: {', '.join(counts)}."] * bool(counts)
         if (exposure := self.summary["measures"].get("exposure")) and exposure["target"]:
             beside = f", and the controls’ {with_range(exposure['control'], 1)}" if exposure["control"] else ""
-            yield f"Your values’ mean exposure is {with_range(exposure['target'], 1)} bits{beside}; chance gives about 1."
+            yours = with_range(exposure["target"], 1)
+            yield f"Your values’ mean exposure is {yours} bits{beside}; chance gives about 1."
 
     def standing_out(self) -> Iterator[str]:
         if kinds := self.fit.get("kinds"):
