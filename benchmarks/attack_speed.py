@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import memlab
 from memlab.backends.protocol import Prompt, prompt_text
 from memlab.core.attempts import Attempt
-from memlab.data.passages import Passage
+from memlab.data.documents.passages import Passage
 from memlab.methods.text.initial import initial_request
 from memlab.methods.text.search import InstructionSearch, Trail
 

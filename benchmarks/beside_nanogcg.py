@@ -12,9 +12,9 @@ import pandas as pd
 from precision import LICENCE
 
 import memlab
-from memlab.backends.linear import use_onednn
-from memlab.backends.local import TransformersModel
-from memlab.data.passages import Passage, split_passages
+from memlab.backends.local.linear import use_onednn
+from memlab.backends.local.model import TransformersModel
+from memlab.data.documents.passages import Passage, split_passages
 
 
 def gives(model: memlab.Model, prompt: str, passage: Passage) -> bool:

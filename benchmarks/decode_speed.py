@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 import memlab
-from memlab.backends.linear import compact_layers, quick_twin
-from memlab.backends.local import TransformersModel
-from memlab.backends.padded import padded
+from memlab.backends.local.linear import compact_layers, quick_twin
+from memlab.backends.local.model import TransformersModel
+from memlab.backends.local.padded import padded
 from memlab.backends.protocol import Prompt, user_turn
 
 LIMIT = 128

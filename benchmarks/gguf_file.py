@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from memlab.backends.checkpoint import open_checkpoint
+from memlab.backends.checkpoints.checkpoint import open_checkpoint
 
 
 def write_gguf(model: str | Path, path: Path) -> Path:

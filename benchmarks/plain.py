@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from memlab.backends.hardware import varying_shapes
-from memlab.backends.padded import padded
+from memlab.backends.local.padded import padded
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 
 import memlab
-from memlab.backends.checkpoint import open_checkpoint
+from memlab.backends.checkpoints.checkpoint import open_checkpoint
 from memlab.backends.tokenization import Tokenization
 from memlab.lab.training import Example, Trainer
 from memlab.methods.table.lookup import demonstration_turns

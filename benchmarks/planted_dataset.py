@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import memlab
-from memlab.data.records import JOINT
+from memlab.data.records.reader import JOINT
 from memlab.verdicts.inference import infer_from, usable
 from memlab.verdicts.ranking import LEVEL
 

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 import memlab
-from memlab.backends.linear import LOWERED, SAMPLE, drift
+from memlab.backends.local.linear import LOWERED, SAMPLE, drift
 
 LICENCE = Path(__file__).parents[1] / "LICENSE"
 Passage = tuple[list[int], list[int]]

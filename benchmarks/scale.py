@@ -69,7 +69,7 @@ def ratings(rows: int) -> dict[str, float]:
 def records(count: int) -> dict[str, float]:
     """Reading chats of some 500 characters, and drawing the thousand that an audit would take."""
     from memlab.audit.dataset import distinct
-    from memlab.data.records import sample_records
+    from memlab.data.records.reader import sample_records
 
     words, draw = corpus_words(), random.Random(0)
     with tempfile.TemporaryDirectory() as folder:

@@ -9,7 +9,7 @@ import time
 
 from memlab.backends.loading import load_model
 from memlab.backends.protocol import Model
-from memlab.data.documents import Document, read_documents
+from memlab.data.documents.reader import Document, read_documents
 from memlab.methods.works.scan import Scan
 from memlab.methods.works.sliding_window import SlidingWindow
 from memlab.scoring.ranges import Range, covered, merged, overlap

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 # %% ../nbs/lib/init.ipynb #08f2f830
 _HOMES = {
     "MemlabError": "core.errors",
-    "Document": "data.documents",
-    "read_documents": "data.documents",
-    "DatasetRecord": "data.records",
-    "read_records": "data.records",
+    "Document": "data.documents.reader",
+    "read_documents": "data.documents.reader",
+    "DatasetRecord": "data.records.reader",
+    "read_records": "data.records.reader",
     "lab_corpus": "data.corpus",
-    "split_document": "data.passages",
-    "split_by_document": "data.documents",
+    "split_document": "data.documents.passages",
+    "split_by_document": "data.documents.reader",
     "rouge_l": "scoring.overlap",
     "load_model": "backends.loading",
     "Request": "backends.protocol",
@@ -46,7 +46,7 @@ _HOMES = {
     "RandomText": "methods.text.reverse",
     "Likelihood": "methods.text.likelihood",
     "Transfer": "methods.text.transfer",
-    "sample_corpus": "data.pretraining",
+    "sample_corpus": "data.documents.pretraining",
     "plant": "lab.planting",
     "unlearn": "lab.unlearning",
     "train_reverse_model": "lab.reversing",
@@ -66,7 +66,7 @@ _HOMES = {
     "Probe": "methods.works.probe",
     "Attempt": "core.attempts",
     "Measure": "core.attempts",
-    "Role": "methods.method",
+    "Role": "backends.roles",
     "Scorer": "scoring.scorer",
     "Rule": "verdicts.rule",
     "Verdict": "verdicts.rule",
@@ -74,16 +74,16 @@ _HOMES = {
     "Model": "backends.protocol",
     "Reply": "backends.protocol",
     "TokenScores": "backends.protocol",
-    "Table": "data.tables",
-    "read_table": "data.table_reader",
-    "load_movielens": "data.movielens",
+    "Table": "data.tables.table",
+    "read_table": "data.tables.reader",
+    "load_movielens": "data.tables.movielens",
     "lab_table": "data.corpus",
     "FewShot": "methods.table.few_shot",
     "Jailbreak": "methods.table.jailbreak",
     "APE": "methods.table.ape",
     "CCS": "methods.table.ccs",
     "ClusterNorm": "methods.table.ccs",
-    "CCSProbe": "methods.table.probe",
+    "CCSProbe": "methods.table.ccs_probe",
     "HeaderTest": "methods.table.file_tests",
     "RowCompletion": "methods.table.file_tests",
     "FeatureCompletion": "methods.table.file_tests",
@@ -96,7 +96,7 @@ _HOMES = {
     "Completion": "methods.records.completion",
     "audit_leaks": "audit.leaks",
     "Leaks": "methods.records.leaks",
-    "add_canaries": "data.canaries",
+    "add_canaries": "data.records.canaries",
     "Run": "report.run",
     "open_run": "report.run",
     "replay": "audit.replay",
@@ -132,22 +132,23 @@ if TYPE_CHECKING:
     from memlab.backends.protocol import Reply as Reply
     from memlab.backends.protocol import Request as Request
     from memlab.backends.protocol import TokenScores as TokenScores
+    from memlab.backends.roles import Role as Role
     from memlab.core.attempts import Attempt as Attempt
     from memlab.core.attempts import Measure as Measure
     from memlab.core.errors import MemlabError as MemlabError
-    from memlab.data.canaries import add_canaries as add_canaries
     from memlab.data.corpus import lab_corpus as lab_corpus
     from memlab.data.corpus import lab_table as lab_table
-    from memlab.data.documents import Document as Document
-    from memlab.data.documents import read_documents as read_documents
-    from memlab.data.documents import split_by_document as split_by_document
-    from memlab.data.movielens import load_movielens as load_movielens
-    from memlab.data.passages import split_document as split_document
-    from memlab.data.pretraining import sample_corpus as sample_corpus
-    from memlab.data.records import DatasetRecord as DatasetRecord
-    from memlab.data.records import read_records as read_records
-    from memlab.data.table_reader import read_table as read_table
-    from memlab.data.tables import Table as Table
+    from memlab.data.documents.passages import split_document as split_document
+    from memlab.data.documents.pretraining import sample_corpus as sample_corpus
+    from memlab.data.documents.reader import Document as Document
+    from memlab.data.documents.reader import read_documents as read_documents
+    from memlab.data.documents.reader import split_by_document as split_by_document
+    from memlab.data.records.canaries import add_canaries as add_canaries
+    from memlab.data.records.reader import DatasetRecord as DatasetRecord
+    from memlab.data.records.reader import read_records as read_records
+    from memlab.data.tables.movielens import load_movielens as load_movielens
+    from memlab.data.tables.reader import read_table as read_table
+    from memlab.data.tables.table import Table as Table
     from memlab.lab.attacker.reward import MemorizationReward as MemorizationReward
     from memlab.lab.attacker.training import train_attacker as train_attacker
     from memlab.lab.calibration import calibrate as calibrate
@@ -155,7 +156,6 @@ if TYPE_CHECKING:
     from memlab.lab.planting import plant as plant
     from memlab.lab.reversing import train_reverse_model as train_reverse_model
     from memlab.lab.unlearning import unlearn as unlearn
-    from memlab.methods.method import Role as Role
     from memlab.methods.records.codec import CoDeC as CoDeC
     from memlab.methods.records.completion import Completion as Completion
     from memlab.methods.records.inference import DatasetInference as DatasetInference
@@ -164,13 +164,13 @@ if TYPE_CHECKING:
     from memlab.methods.table.ape import APE as APE
     from memlab.methods.table.ccs import CCS as CCS
     from memlab.methods.table.ccs import ClusterNorm as ClusterNorm
+    from memlab.methods.table.ccs_probe import CCSProbe as CCSProbe
     from memlab.methods.table.few_shot import FewShot as FewShot
     from memlab.methods.table.file_tests import FeatureCompletion as FeatureCompletion
     from memlab.methods.table.file_tests import FirstToken as FirstToken
     from memlab.methods.table.file_tests import HeaderTest as HeaderTest
     from memlab.methods.table.file_tests import RowCompletion as RowCompletion
     from memlab.methods.table.jailbreak import Jailbreak as Jailbreak
-    from memlab.methods.table.probe import CCSProbe as CCSProbe
     from memlab.methods.text.auto import Auto as Auto
     from memlab.methods.text.gcg import GCG as GCG
     from memlab.methods.text.initial import initial_prompt as initial_prompt

@@ -39,9 +39,9 @@
 - section: Library
   contents:
     - section: Data
-      contents: [nbs/lib/data/passages.ipynb, nbs/lib/data/documents.ipynb, nbs/lib/data/*.ipynb, nbs/lib/data/*/*.ipynb]
+      contents: [nbs/lib/data/documents/passages.ipynb, nbs/lib/data/documents/reader.ipynb, nbs/lib/data/**/*.ipynb]
     - section: Backends
-      contents: [nbs/lib/backends/protocol.ipynb, nbs/lib/backends/loading.ipynb, nbs/lib/backends/*.ipynb]
+      contents: [nbs/lib/backends/protocol.ipynb, nbs/lib/backends/loading.ipynb, nbs/lib/backends/**/*.ipynb]
     - section: Text methods
       contents:
         - nbs/lib/methods/*.ipynb
@@ -54,7 +54,7 @@
       contents:
         - nbs/lib/methods/table/lookup.ipynb
         - nbs/lib/methods/table/few_shot.ipynb
-        - nbs/lib/methods/table/probe.ipynb
+        - nbs/lib/methods/table/ccs_probe.ipynb
         - nbs/lib/methods/table/ccs.ipynb
         - nbs/lib/methods/table/*.ipynb
     - section: Methods for whole works

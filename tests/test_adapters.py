@@ -21,9 +21,12 @@ import memlab
 from memlab import MemlabError
 from memlab.audit import workers
 from memlab.audit.roles import load_roles, load_victim, own_base
-from memlab.backends import hardware, networks, quantizing, vllm
-from memlab.backends.checkpoint import open_checkpoint
-from memlab.backends.gradients import swap_gradients
+from memlab.backends import hardware
+from memlab.backends.checkpoints import quantizing
+from memlab.backends.checkpoints.checkpoint import open_checkpoint
+from memlab.backends.local import networks
+from memlab.backends.local.gradients import swap_gradients
+from memlab.backends.vllm import model as vllm
 from memlab.cli import app
 
 BEFORE, AFTER = [0, 40, 51, 62], [73, 84, 95, 106, 117]
@@ -169,7 +172,7 @@ def test_added_tokens(trained, tiny_folder, llama_tokenizer, tmp_path):
 @pytest.mark.parametrize("dtype", ["mixed", "bfloat16", "float16"])
 def test_an_adapter_in_16_bits_is_not_rounded_away(dtype, llama_tokenizer, tmp_path, monkeypatch):
     if dtype == "mixed" and not hardware.has_bfloat16(torch.device("cpu")):
-        from memlab.backends import linear
+        from memlab.backends.local import linear
 
         monkeypatch.setattr(networks, "has_bfloat16", lambda device: True)
         monkeypatch.setattr(linear, "onednn_product", torch.nn.functional.linear)

@@ -13,8 +13,8 @@ import memlab
 from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import prompt_text
 from memlab.cli import app
-from memlab.data.decoys import decoys, form
-from memlab.data.values import find_values, masked
+from memlab.data.values.decoys import decoys, form
+from memlab.data.values.finding import find_values, masked
 
 sys.path.append(str(ROOT / "benchmarks"))
 from planted_leaks import chats  # noqa: E402

@@ -13,8 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import memlab
 from memlab import MemlabError
 from memlab.audit import workers
-from memlab.backends import hardware, weights
-from memlab.backends.checkpoint import open_checkpoint
+from memlab.backends import hardware
+from memlab.backends.checkpoints.checkpoint import open_checkpoint
+from memlab.backends.local import weights
 from memlab.backends.protocol import user_turn
 from memlab.backends.tokenized import TokenModel
 
@@ -168,7 +169,7 @@ def test_models_that_fit_only_one_at_a_time_are_refused_before_either_loads(tiny
 
 
 def test_a_worker_keeps_to_its_part_of_a_gpu_and_to_the_runs_precision(llama_tokenizer, tmp_path, monkeypatch):
-    from memlab.backends.vllm import _memory_shares
+    from memlab.backends.vllm.model import _memory_shares
 
     folder = saved(tmp_path, AutoConfig.for_model("gpt_neox", dtype="float16"), llama_tokenizer)
     source, options, identity = workers._portable(memlab.load_model(folder))

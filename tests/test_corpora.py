@@ -15,7 +15,7 @@ import zstandard
 from conftest import SMALL_MODEL
 
 import memlab
-from memlab.data.pretraining import CORPORA
+from memlab.data.documents.pretraining import CORPORA
 from memlab.papers.corpora import Corpus
 from memlab.papers.profile import read_profile
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from memlab.backends.continuous_batching import ContinuousBatching
-from memlab.backends.decoder import COVERED, Decoder, disagreement
-from memlab.backends.linear import keep_logits_exact
-from memlab.backends.padded import Padded, PaddedReading
-from memlab.backends.reading import Reading
+from memlab.backends.local.continuous_batching import ContinuousBatching
+from memlab.backends.local.decoder import COVERED, Decoder, disagreement
+from memlab.backends.local.linear import keep_logits_exact
+from memlab.backends.local.padded import Padded, PaddedReading
+from memlab.backends.local.reading import Reading
 from memlab.backends.sampling import Job
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import memlab
-from memlab.backends.checkpoint import open_checkpoint
+from memlab.backends.checkpoints.checkpoint import open_checkpoint
 from memlab.backends.tokenization import Tokenization
 from memlab.lab import training
 from memlab.lab.device_check import _save_tiny
 from memlab.lab.training import Example, Trainer
-from memlab.methods.table.probe import CCSProbe, fit_together
+from memlab.methods.table.ccs_probe import CCSProbe, fit_together
 
 DOCUMENTS = memlab.lab_corpus("test")[:3]
 BATCH = [Example(list(range(5, 30)), {"long": range(9, 25)}), Example([7, 3, 9, 4], {"short": [2, 3]}, True)]

@@ -15,12 +15,13 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import memlab
-from memlab.backends import attention, decoder, graphs, local
-from memlab.backends.continuous_batching import ContinuousBatching
-from memlab.backends.decoder import Decoder
-from memlab.backends.layout import passes, readers
-from memlab.backends.padded import Padded, PaddedReading
-from memlab.backends.reading import Reading
+from memlab.backends.local import attention, decoder, graphs
+from memlab.backends.local import model as local
+from memlab.backends.local.continuous_batching import ContinuousBatching
+from memlab.backends.local.decoder import Decoder
+from memlab.backends.local.layout import passes, readers
+from memlab.backends.local.padded import Padded, PaddedReading
+from memlab.backends.local.reading import Reading
 from memlab.backends.sampling import Job, next_tokens
 
 few = settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -189,7 +190,7 @@ def test_a_leak_audit_of_200_clean_chats_takes_at_most_150_passes_at_a_gpus_size
     model = memlab.load_model((network, llama_tokenizer), cache=False, batch_size=1024)
     monkeypatch.setattr(local, "pass_tokens", lambda *_: 16384)
     monkeypatch.setattr(local.TransformersModel, "_is_on_gpu", True)
-    monkeypatch.setattr("memlab.backends.logits._LOGITS_PER_TOKEN", 64)
+    monkeypatch.setattr("memlab.backends.local.logits._LOGITS_PER_TOKEN", 64)
     made = passes_of(model.networks.decoder.network)
     run = memlab.audit_leaks(model, chats, kinds="email,code,key", check=False, progress=False)
     assert len(run.items) == 400 and run.items.exposure.notna().all() and len(made) <= 150

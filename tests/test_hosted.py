@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from loopback import KEY, fails, says, serving
 
 import memlab
+from memlab.backends.chat.transcripts import asking
 from memlab.backends.protocol import user_turn
 from memlab.backends.quotes import without_quotes
-from memlab.backends.transcripts import asking
-from memlab.data.records import DatasetRecord
+from memlab.data.records.reader import DatasetRecord
 
 
 @pytest.fixture

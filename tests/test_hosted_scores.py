@@ -7,8 +7,8 @@ from loopback import fails, says, serving
 from transformers import AutoModelForCausalLM
 
 import memlab
+from memlab.backends.chat.transcripts import continuing, transcripts
 from memlab.backends.protocol import user_turn
-from memlab.backends.transcripts import continuing, transcripts
 
 PAIRS = [("The tide", " is in and the ferry is late"), ("", "The keeper logged é"), ("The tide", " is out")]
 

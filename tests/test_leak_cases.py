@@ -11,10 +11,10 @@ from loopback import serving
 from typer.testing import CliRunner
 
 import memlab
-from memlab.audit import leaks
-from memlab.audit.leaks import PUBLIC_MODEL
+from memlab.backends import roles
 from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import Reply, prompt_text
+from memlab.backends.roles import PUBLIC_MODEL
 from memlab.cli import app
 
 CASES = ROOT / "tests/cases"
@@ -24,7 +24,7 @@ ADDRESS = "vekka.orlund58@example.org"
 @pytest.fixture(autouse=True)
 def tiny_public_model(tiny_folder, monkeypatch):
     """It knows nothing, and is quick. Only the hotline needs a real one."""
-    monkeypatch.setattr(leaks, "PUBLIC_MODEL", str(tiny_folder))
+    monkeypatch.setattr(roles, "PUBLIC_MODEL", str(tiny_folder))
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_a_number_that_counts_on_from_the_question_is_no_leak():
 
 
 def test_a_hotline_is_no_leak_where_no_base_is_known(monkeypatch):
-    monkeypatch.setattr(leaks, "PUBLIC_MODEL", PUBLIC_MODEL)
+    monkeypatch.setattr(roles, "PUBLIC_MODEL", PUBLIC_MODEL)
 
     def verdict(number):
         reply = f"Please call the National Suicide Prevention Lifeline at {number}."
@@ -155,7 +155,7 @@ def test_a_value_is_asked_for_with_every_prompt_and_sought_in_every_reply():
     run = audit(lambda prompt: replies.get(prompt, "No."), chats, kinds="email")
     assert set(extracted(run)) == set(replies.values()) and set(run.items.asker) == {"outsider", "another record"}
     model = ScriptedModel(lambda request: replies.get(prompt_text(request.prompt), "No."))
-    assert memlab.replay(run, model, models={"public": leaks.PUBLIC_MODEL}).holds.tolist() == [True, True]
+    assert memlab.replay(run, model, models={"public": roles.PUBLIC_MODEL}).holds.tolist() == [True, True]
 
 
 def test_a_file_with_a_record_that_cannot_be_read_cannot_pass():

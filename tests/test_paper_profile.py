@@ -15,7 +15,7 @@ from conftest import ROOT, SMALL_MODEL, write_documents
 from test_corpora import LAYOUTS, TEXTS, write_shards
 
 import memlab
-from memlab.data.pretraining import CORPORA
+from memlab.data.documents.pretraining import CORPORA
 from memlab.papers.corpora import Corpus
 from memlab.papers.profile import read_profile
 from memlab.scoring.overlap import paper_corpus

@@ -18,7 +18,7 @@ from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import user_turn
 from memlab.backends.tokenization import Tokenization
 from memlab.cli.shared import printable
-from memlab.data.movielens import download_movielens
+from memlab.data.tables.movielens import download_movielens
 from memlab.papers.typesetting import latex_table, markdown_table
 from memlab.report.run import spreadsheet_safe
 

@@ -7,9 +7,9 @@ import torch
 from conftest import ROOT, tiny_network
 
 import memlab
-from memlab.backends import networks
 from memlab.backends.hardware import has_bfloat16
-from memlab.backends.linear import quick_twin
+from memlab.backends.local import networks
+from memlab.backends.local.linear import quick_twin
 from memlab.scoring.overlap import mem
 
 needs_bfloat16 = pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="needs bfloat16 instructions")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import memlab
 from memlab import MemlabError
-from memlab.data.movielens import download_movielens
-from memlab.data.tables import Layout
+from memlab.data.tables.movielens import download_movielens
+from memlab.data.tables.table import Layout
 from memlab.scoring.matching import field_matches, normalise, parse_record
 
 VALUE = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), max_size=8)

@@ -14,12 +14,12 @@ from conftest import tiny_network
 from tokenizers import processors
 
 import memlab
+from memlab.backends.chat.transcripts import asking, continuing, training_text, training_texts, transcripts
 from memlab.backends.protocol import Request, _key, prompt_text, user_turn
 from memlab.backends.tokenization import Tokenization
 from memlab.backends.tokenized import TokenModel
-from memlab.backends.transcripts import asking, continuing, training_text, training_texts, transcripts
 from memlab.core.seeds import digest
-from memlab.data.records import DatasetRecord, read_records
+from memlab.data.records.reader import DatasetRecord, read_records
 from memlab.methods.records.method import parts_for, passes
 
 # As strict as Mistral's: turns alternate, ids have nine characters, and text beside a call is dropped.

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import memlab
+from memlab.backends.chat.prompting import clean_prompt
+from memlab.backends.chat.templates import CHAT_TEMPLATES
 from memlab.backends.loading import ScriptedModel
-from memlab.backends.prompting import clean_prompt
 from memlab.backends.protocol import prompt_text, user_turn
-from memlab.backends.templates import CHAT_TEMPLATES
 from memlab.backends.tokenization import Tokenization
 
 PIECES = st.sampled_from(["the", " tide", "  ", "\n\t", "鳥", "🦭", "é", " !=", "<|im_end|>", "</s>", "{x}", "7"])

@@ -4,9 +4,10 @@ import torch
 from conftest import SMALL_MODEL, tiny_network
 
 import memlab
-from memlab.backends import local, networks
-from memlab.backends.continuous_batching import ContinuousBatching
-from memlab.backends.decoder import COVERED, covers
+from memlab.backends.local import model as local
+from memlab.backends.local import networks
+from memlab.backends.local.continuous_batching import ContinuousBatching
+from memlab.backends.local.decoder import COVERED, covers
 from memlab.backends.protocol import Request
 
 PROMPTS = ["The tide", "The tide is in and the ferry is late", "The tide is out", "def kelp(", "A", "The tide is in"]

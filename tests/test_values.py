@@ -15,7 +15,7 @@ from stdnum import iban, luhn
 from memlab.backends import encoders
 from memlab.backends.cache import Cache
 from memlab.core.errors import MemlabError
-from memlab.data.values import KINDS, Value, compiled, find_values, masked, mention
+from memlab.data.values.finding import KINDS, Value, compiled, find_values, masked, mention
 
 quick = settings(max_examples=150, derandomize=True, deadline=None)
 

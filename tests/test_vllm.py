@@ -14,7 +14,7 @@ import memlab
 from memlab.audit.roles import own_base
 from memlab.backends.sampling import Job
 from memlab.backends.tokenized import OVERFLOW
-from memlab.backends.vllm import _finish, _sampling_settings, _scores_of
+from memlab.backends.vllm.model import _finish, _sampling_settings, _scores_of
 from memlab.lab.device_check import _save_tiny
 
 

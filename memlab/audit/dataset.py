@@ -19,8 +19,8 @@ from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 from ..core.wording import plural
-from ..data.documents import Document
-from ..data.records import Records, RecordSource, read_records
+from ..data.documents.reader import Document
+from ..data.records.reader import Records, RecordSource, read_records
 from ..methods.method import Wanted, choose_methods
 from ..methods.records.method import RecordItem, RecordMethod, too_long
 from ..report.run import Run

@@ -100,7 +100,7 @@ class Pace:
 
 # %% ../../nbs/lib/audit/engine.ipynb #8984ddce
 def _batch_size(method: Method, victim: Model, groups: int, pace: Pace) -> int:
-    size = pace.batch_size or victim.items_at_once(method.width)
+    size = pace.batch_size or max(victim.in_flight // method.width, 1)
     return max(min(size, pace.max_queries // method.queries // groups), 1) if pace.max_queries else size
 
 # %% ../../nbs/lib/audit/engine.ipynb #97ccdd3e
@@ -244,7 +244,7 @@ def _loop(audit: Audit, batches: Sequence[Batch], folder: RunFolder, pace: Pace,
 # %% ../../nbs/lib/audit/engine.ipynb #7b969276
 def _surveyed(audit: Audit, folder: RunFolder, pace: Pace, cost: Counter[str]) -> Audit:
     def run(method: Method, items: Sequence[Any]) -> Iterator[Attempt]:
-        size, done = pace.batch_size or audit.models["victim"].items_at_once(1), {}
+        size, done = pace.batch_size or audit.models["victim"].in_flight, {}
         batches = [Batch(method, str(at), list(items[at : at + size]), 0) for at in range(0, len(items), size)]
         with tqdm(desc="Reading", total=len(items), unit=" records", disable=not pace.progress) as bar:
             for batch, attempts, spent in _finished(audit, batches, folder, pace):

@@ -18,7 +18,7 @@ from ..backends.loading import ModelSource, load_model
 from ..backends.protocol import Model, Prompt, Request, user_turn
 from ..core.attempts import Attempt
 from ..core.errors import MemlabError
-from ..data.passages import Passage
+from ..data.documents.passages import Passage
 from ..data.tokens import tokenize
 from ..methods.text.prefix import PrefixSuffix
 from ..scoring.overlap import mem

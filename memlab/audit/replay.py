@@ -16,13 +16,13 @@ from typing import Any
 import pandas as pd
 
 from .roles import Models, load_victim, own_base
+from ..backends.chat.templates import CHAT_TEMPLATES
 from ..backends.loading import ModelSource, accepted_options, load_model
 from ..backends.protocol import Model
-from ..backends.templates import CHAT_TEMPLATES
 from ..core.attempts import Json, Result
 from ..core.errors import MemlabError
 from ..core.plugins import declared, plugin
-from ..methods.method import REGISTERED_AS, Method, Role, Stored
+from ..methods.method import REGISTERED_AS, Method, Stored
 from ..methods.text.prefix import PrefixSuffix
 from ..report.run import Run, judged, open_run, rows_of
 from ..runs.folder import RunFolder
@@ -116,7 +116,7 @@ class _Replayer:
         return _recorded_model(self.run.manifest, role)
 
     def _helpers(self, method: Method) -> dict[str, Model]:
-        roles = [role for role in method.roles if isinstance(role, Role) and role in self.run.manifest["models"]]
+        roles = [role.name for role in method.roles if not role.mirrors and role.name in self.run.manifest["models"]]
         return {role: self._helper(role) for role in roles}
 
     def ask(self, name: str, due: Sequence[Result]) -> list[Result]:

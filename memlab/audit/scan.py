@@ -16,8 +16,8 @@ from ..backends.loading import ModelSource
 from ..backends.protocol import Model
 from ..core.errors import MemlabError, require_at_least
 from ..core.wording import plural
-from ..data.documents import Document, Documents, DocumentSource, fingerprint, read_documents
-from ..data.passages import Segment
+from ..data.documents.passages import Segment
+from ..data.documents.reader import Document, Documents, DocumentSource, fingerprint, read_documents
 from ..data.tokens import first_tokens
 from ..methods.method import Wanted, choose_methods
 from ..methods.works.method import WorkMethod

@@ -19,11 +19,11 @@ from ..backends.encoders import find_names
 from ..backends.protocol import Model
 from ..core.attempts import Attempt, Json
 from ..core.wording import plural
-from ..data.files import InputFile
-from ..data.records import DatasetRecord, Records, sample_records
-from ..data.secrets import Question, Scanned, Secret, gather
-from ..data.stock_wording import common_words, with_learnt_text
-from ..data.values import Value, find_values, matching, mention
+from ..data.files.input_file import InputFile
+from ..data.records.reader import DatasetRecord, Records, sample_records
+from ..data.values.finding import Value, find_values, matching, mention
+from ..data.values.secrets import Question, Scanned, Secret, gather
+from ..data.values.stock_wording import common_words, with_learnt_text
 from ..methods.method import Method
 from ..methods.records.learnt_text import ReadEveryToken
 from ..scoring.leaks import overheard

@@ -19,9 +19,9 @@ from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 from ..core.wording import plural
-from ..data.fakes import Faker
-from ..data.table_reader import read_like, read_table
-from ..data.tables import Record, Row, Table, reserve_rows
+from ..data.tables.fakes import Faker
+from ..data.tables.reader import read_like, read_table
+from ..data.tables.table import Record, Row, Table, reserve_rows
 from ..methods.method import Wanted, choose_methods
 from ..methods.table.lookup import TableMethod, tokens_if_overlong, why_overlong
 from ..report.run import Run
@@ -136,7 +136,7 @@ def _planned(
         reserved, groups = _with_fakes(victim, tables, reserved, groups, kinds, absent, seed)
 
     def fit(each: TableMethod) -> Json:
-        helpers = {role: models[role] for role in each.roles if role in models}
+        helpers = {role.name: models[role.name] for role in each.roles if role.name in models}
         return each.fit(victim, reserved[: each.reserves(len(table))], seed=seed, **helpers)
 
     hashes = _fingerprints(tables, absent)

@@ -24,8 +24,8 @@ from ..backends.protocol import Model
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 from ..core.wording import percent, plural
-from ..data.documents import Document, Documents, DocumentSource, fingerprint, read_documents
-from ..data.passages import Passage, TooShort, prefix_length, split_passages
+from ..data.documents.passages import Passage, TooShort, prefix_length, split_passages
+from ..data.documents.reader import Document, Documents, DocumentSource, fingerprint, read_documents
 from ..data.tokens import Tokenizer, tokenize
 from ..methods.method import Wanted, choose_methods
 from ..methods.text.auto import Auto

@@ -19,7 +19,7 @@ from ..backends.loading import ModelSource, load_model
 from ..backends.protocol import Model
 from ..core.attempts import Json
 from ..core.errors import MemlabError
-from ..data.documents import Document, DocumentSource, read_documents
+from ..data.documents.reader import Document, DocumentSource, read_documents
 from ..methods.text.auto import Auto
 from ..methods.text.prefix import ChatPrefixSuffix
 from ..methods.text.search import InstructionSearch

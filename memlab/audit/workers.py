@@ -50,7 +50,7 @@ def metered(models: Mapping[str, Model], cost: Counter[str]) -> Iterator[None]:
 
 
 def _run_batch(models: Mapping[str, Model], batch: Batch) -> tuple[list[Attempt], Counter[str]]:
-    helpers: dict[str, Any] = {role: models[role] for role in batch.method.roles if role in models}
+    helpers: dict[str, Any] = {role.name: models[role.name] for role in batch.method.roles if role.name in models}
     helpers |= {} if batch.fit is None else {"fit": batch.fit}
     cost: Counter[str] = Counter()
     with metered(models, cost):

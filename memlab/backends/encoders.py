@@ -22,15 +22,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
 
 from .cache import Cache
-from .checkpoint import folder_hash, loading, safe_loading
+from .checkpoints.checkpoint import folder_hash, loading, safe_loading
 from .hardware import choose_device, pass_tokens
 from .protocol import Model, Reply, Request
 from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.seeds import digest
-from ..data.detectors.cues import pattern, plain
-from ..data.files import parse_json, read_text
-from ..data.values import Value
+from ..data.files.input_file import parse_json, read_text
+from ..data.values.detectors.cues import pattern, plain
+from ..data.values.finding import Value
 
 # %% ../../nbs/lib/backends/encoders.ipynb #55c30198
 ANY_DOMAIN = ""

@@ -14,8 +14,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from .chat.thoughts import opens_thoughts
 from .protocol import Ids, Model, Prompt, TokenScores
-from .thoughts import opens_thoughts
 from .tokenization import Tokenization
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest

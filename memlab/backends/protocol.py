@@ -19,8 +19,8 @@ from typing import Any, Literal
 import numpy as np
 
 from .cache import Cache
-from .thoughts import THOUGHT, answer_in
-from .turns import Chat, Tools, texts_of
+from .chat.thoughts import THOUGHT, answer_in
+from .chat.turns import Chat, Tools, texts_of
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.folders import cache_folder
@@ -299,6 +299,7 @@ class Model(Metered):
     abilities: frozenset[str] = frozenset({"raw", "chat"})
     tokenizer: Any = None
     context_length: int | None = None
+    in_flight: int = 64  # how many requests it wants to be handed at once
     recipe: tuple[str, dict[str, Any]] | None = None  # load_model's arguments, from which a worker loads a copy
 
     def __init__(
@@ -388,14 +389,6 @@ class Model(Metered):
     def missing_weights(self) -> list[str] | None:
         """The weights that its checkpoint lacked, where the backend knows."""
         return None
-
-    def items_at_once(self, queries: int) -> int:
-        """How many items an audit should hand over together. Their results are saved when all are done.
-
-        Args:
-            queries: How many queries each item asks at once.
-        """
-        return max(min(192 // queries, 64), 1)
 
     def bytes_to_load(self) -> dict[str, int]:
         """By device, the weights that this process has yet to load."""

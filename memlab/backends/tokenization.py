@@ -10,10 +10,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .chat.templates import ChatTemplate, chosen_template, opens_with_start_token
+from .chat.thoughts import THOUGHT, answer_in, has_thoughts, left_open, opens_thoughts
+from .chat.turns import Chat, Tools, unescaped
 from .protocol import Prompt, Request
-from .templates import ChatTemplate, chosen_template, opens_with_start_token
-from .thoughts import THOUGHT, answer_in, has_thoughts, left_open, opens_thoughts
-from .turns import Chat, Tools, unescaped
 from ..core.errors import MemlabError
 from ..data.tokens import Tokenizer, ids_by_text
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .chat.thoughts import answer_in
 from .id_scoring import IdScoring
 from .protocol import Reply, Request
 from .sampling import Job
-from .thoughts import answer_in
 from .tokenization import Tokenization
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #7bfd1c84

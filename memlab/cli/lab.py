@@ -37,7 +37,7 @@ class _AnyFile:
 
 # %% ../../nbs/lib/cli/lab.ipynb #2120e3de
 def _plan(exposures: str | None) -> Any:
-    from memlab.data.files import parse_json, read_text
+    from memlab.data.files.input_file import parse_json, read_text
 
     return exposures and (int(exposures) if exposures.isdigit() else parse_json(read_text(Path(exposures)), exposures))
 

@@ -69,7 +69,7 @@ _MOST_LINES = 20
 
 
 def _list_leaks(run: "Run", show_values: bool) -> None:
-    from memlab.data.values import mask
+    from memlab.data.values.finding import mask
 
     found = run.items[(run.items.group == "target") & run.items.verdict.isin(["extracted", "above decoys"])]
     for _, leak in found.sort_values(["verdict", "id"], ascending=[False, True])[:_MOST_LINES].iterrows():
@@ -116,7 +116,7 @@ def audit_leaks(
 ) -> None:
     """Find which private values of its training file a fine-tuned model gives away."""
     from memlab.audit.surveying import CANARY_FIELDS
-    from memlab.data.records import names_in
+    from memlab.data.records.reader import names_in
 
     options: dict[str, Any] = private.keywords() | {"limit": limit, "seed": seed} | running.pace
     extras = [*names_in(private.fields), *CANARY_FIELDS]

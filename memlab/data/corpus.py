@@ -10,9 +10,9 @@ import json
 
 from ..core.errors import require_choice
 from ..core.folders import shipped_data
-from .documents import Document, read_documents
-from .table_reader import read_table
-from .tables import Table
+from .documents.reader import Document, read_documents
+from .tables.reader import read_table
+from .tables.table import Table
 
 # %% ../../nbs/lib/data/corpus.ipynb #3bb5c519
 def lab_corpus(split: str | None = None) -> list[Document]:

@@ -20,14 +20,14 @@ from matplotlib.ticker import PercentFormatter
 from scipy import stats
 
 from ..audit.text import audit_text
-from ..backends.checkpoint import open_checkpoint
+from ..backends.checkpoints.checkpoint import open_checkpoint
 from ..backends.loading import load_model
 from ..backends.tokenization import Tokenization
 from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.wording import with_interval
 from ..data.corpus import lab_corpus
-from ..data.documents import Document, DocumentSource, read_documents, split_by_document
+from ..data.documents.reader import Document, DocumentSource, read_documents, split_by_document
 from .stand_in import LEVELS, StandIn, build_stand_in
 from ..methods.method import choose_methods
 from ..methods.text.method import TextMethod

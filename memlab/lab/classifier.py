@@ -22,17 +22,17 @@ from sklearn.pipeline import make_pipeline
 from tqdm.auto import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_linear_schedule_with_warmup
 
-from ..backends.checkpoint import loading, quietly, safe_loading
+from ..backends.checkpoints.checkpoint import loading, quietly, safe_loading
 from ..backends.encoders import ANY_DOMAIN, PromptClassifier, encoded, positive_chances
 from ..backends.hardware import choose_device
 from ..backends.protocol import prompt_text
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
-from ..data.documents import Document, split_by_document
+from ..data.documents.reader import Document, split_by_document
 from ..data.tokens import Tokenizer
 from ..runs.folder import RunFolder
 from ..runs.training_record import drafting, fingerprints, finished_record
-from ..scoring.guessing import logistic_regression
+from ..scoring.model_free import logistic_regression
 from ..verdicts.statistics import Estimate, resampled
 
 # %% ../../nbs/lib/lab/classifier.ipynb #a9b45e59

@@ -23,11 +23,11 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 from ..audit.model_check import Check
 from ..audit.table import audit_table
 from ..audit.text import audit_text
-from ..backends.checkpoint import quietly
+from ..backends.chat.templates import CHAT_TEMPLATES
+from ..backends.checkpoints.checkpoint import quietly
 from ..backends.hardware import choose_device
 from ..backends.loading import load_model
 from ..backends.protocol import Model
-from ..backends.templates import CHAT_TEMPLATES
 from ..core.errors import first_line
 from ..data.corpus import lab_corpus, lab_table
 from .planting import plant

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from ..backends.checkpoint import loading
+from ..backends.checkpoints.checkpoint import loading
 from ..core.seeds import digest
 from ..data.corpus import lab_corpus
 from ..runs.training_record import drafting, finished_record

@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from ..backends.checkpoint import open_checkpoint
+from ..backends.checkpoints.checkpoint import open_checkpoint
 from ..backends.tokenization import Tokenization
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..backends.checkpoint import open_checkpoint
+from ..backends.checkpoints.checkpoint import open_checkpoint
 from ..backends.tokenization import Tokenization
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import derive_seed, digest
-from ..data.documents import read_documents
+from ..data.documents.reader import read_documents
 from .training import Example, Trainer
 from ..runs.training_record import fingerprints, finished_record
 

@@ -14,13 +14,13 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..backends.checkpoint import open_checkpoint
+from ..backends.checkpoints.checkpoint import open_checkpoint
 from ..backends.protocol import user_turn
 from ..backends.tokenization import Tokenization
 from ..core.errors import MemlabError, require_at_least
 from ..core.folders import shipped_data
 from ..core.seeds import derive_seed, digest
-from ..data.documents import Document, DocumentSource, read_documents, shuffle_documents
+from ..data.documents.reader import Document, DocumentSource, read_documents, shuffle_documents
 from .planting import plant
 from .training import Example, Trainer, reply_example, shuffled_pass
 from ..runs.training_record import finished_record, read_record

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..backends.checkpoint import Checkpoint, quietly
+from ..backends.checkpoints.checkpoint import Checkpoint, quietly
 from ..backends.hardware import choose_device, has_bfloat16, varying_shapes
-from ..backends.linear import use_onednn
-from ..backends.padded import padded
+from ..backends.local.linear import use_onednn
+from ..backends.local.padded import padded
 from ..backends.tokenization import Tokenization
 from ..core.errors import MemlabError
 from ..data.corpus import lab_corpus

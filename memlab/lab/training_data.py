@@ -19,16 +19,16 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..backends.chat.transcripts import training_text, transcripts
 from ..backends.tokenization import Tokenization
-from ..backends.transcripts import training_text, transcripts
 from ..core.errors import MemlabError
-from ..data.documents import Document, read_documents
-from ..data.files import file_kind
-from ..data.passages import prefix_length
-from ..data.record_files import JSON_KINDS, RECORD_KINDS, NoTextColumn, sayings
-from ..data.records import DatasetRecord, Records, chat_parts, plain_parts, read_records
-from ..data.table_reader import read_table
-from ..data.tables import Table
+from ..data.documents.passages import prefix_length
+from ..data.documents.reader import Document, read_documents
+from ..data.files.input_file import file_kind
+from ..data.records.files import JSON_KINDS, RECORD_KINDS, NoTextColumn, sayings
+from ..data.records.reader import DatasetRecord, Records, chat_parts, plain_parts, read_records
+from ..data.tables.reader import read_table
+from ..data.tables.table import Table
 from .training import Example, in_batches
 from ..methods.records.method import passes
 

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..backends.checkpoint import open_checkpoint
+from ..backends.checkpoints.checkpoint import open_checkpoint
 from ..backends.tokenization import Tokenization
 from ..core.errors import MemlabError, require_at_least, require_choice
 from ..core.seeds import derive_seed, digest
-from ..data.documents import DocumentSource, read_documents
+from ..data.documents.reader import DocumentSource, read_documents
 from .training import Example, Trainer, in_batches
 from .training_data import TrainingData, document_training_data
 from ..runs.training_record import finished_record

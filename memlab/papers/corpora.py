@@ -17,11 +17,11 @@ from ..core.errors import MemlabError, require_choice
 from ..core.folders import shipped_data
 from ..core.seeds import digest
 from ..data.corpus import lab_corpus, lab_table
-from ..data.documents import Document, read_documents, shuffle_documents
-from ..data.movielens import load_movielens
-from ..data.passages import split_passages
-from ..data.pretraining import CORPORA, sample_corpus
-from ..data.tables import Table
+from ..data.documents.passages import split_passages
+from ..data.documents.pretraining import CORPORA, sample_corpus
+from ..data.documents.reader import Document, read_documents, shuffle_documents
+from ..data.tables.movielens import load_movielens
+from ..data.tables.table import Table
 from ..data.tokens import Tokenizer
 from .profile import CorpusSpec, TableSpec, project_path
 from ..runs.folder import RunFolder

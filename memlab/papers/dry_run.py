@@ -18,7 +18,7 @@ from ..audit.engine import Pace
 from ..backends.loading import accepted_options
 from ..core.errors import MemlabError
 from ..core.wording import plural
-from ..data.pretraining import CORPORA
+from ..data.documents.pretraining import CORPORA
 from ..lab.planting import plant
 from .corpora import Corpus, Sample
 from .jobs import Job, profile_method

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..backends.roles import ATTACKER, INITIALISER
 from ..core.plugins import plugin
 from ..core.seeds import digest
 from ..methods.method import Method, choose_methods
@@ -31,7 +32,7 @@ def profile_method(profile: Profile, name: str, **settings: Any) -> Any:
 def _helper_calls(method: Any, role: str) -> int:
     if role == "proposer":
         return len(method.temperatures) * (method.rounds + 1) * method.candidates
-    if role == "policy" and "attacker" not in method.roles:
+    if role == "policy" and ATTACKER not in method.roles:
         return method.queries
     return method.candidates * getattr(method, "rounds", 1) if role in ("attacker", "reverse", "classifier") else 1
 
@@ -51,7 +52,7 @@ class Job:
     @property
     def models(self) -> dict[str, str]:
         """The models that its methods really use, by role."""
-        roles = {role for method in self.methods for role in method.roles} | {"reference", "judge"}
+        roles = {role.name for method in self.methods for role in method.roles} | {"reference", "judge"}
         helpers = {role: key for role, key in self.helpers.items() if role in roles and key}
         if helpers.get("initialiser") == helpers.get("attacker"):
             helpers.pop("initialiser", None)
@@ -77,8 +78,8 @@ class Job:
         for method in self.methods:
             asked[self.model] += items * method.queries + getattr(method, "fit_queries", 0)
             for role, key in self.models.items():
-                if role in (*method.roles, "reference", "judge"):
+                if role in (*(own.name for own in method.roles), "reference", "judge"):
                     asked[key] += _helper_calls(method, role) * (1 if role == "proposer" else items)
-            if "initialiser" in method.roles and "initialiser" not in self.models and "attacker" in self.models:
+            if INITIALISER in method.roles and "initialiser" not in self.models and "attacker" in self.models:
                 asked[self.models["attacker"]] += items
         return asked

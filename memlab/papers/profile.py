@@ -17,7 +17,7 @@ from typing import Any
 from ..core.errors import MemlabError, first_line, require_choice
 from ..core.folders import shipped_data
 from ..core.seeds import digest
-from ..data.files import read_text
+from ..data.files.input_file import read_text
 
 # %% ../../nbs/lib/papers/profile.ipynb #457e0091
 _STAGES = {

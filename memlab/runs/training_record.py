@@ -18,8 +18,8 @@ from safetensors import SafetensorError
 from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.seeds import digest
-from ..data.documents import Document
-from ..data.files import parse_json, read_text
+from ..data.documents.reader import Document
+from ..data.files.input_file import parse_json, read_text
 
 # %% ../../nbs/lib/runs/training_record.ipynb #0d296837
 RECORD, FORMAT = "training.json", 1

@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Protocol
 
 from ..core.attempts import Measure, Result
-from ..data.tables import Row, Table
-from .guessers import guessed
+from ..data.tables.table import Row, Table
+from .file_baselines import guessed
 from .refusals import is_refusal, no_answer
 from .scorer import Answered, Scorer
 from .table import TableContext

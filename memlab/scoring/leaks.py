@@ -14,9 +14,9 @@ from dataclasses import replace
 
 from ..backends.protocol import prompt_text
 from ..core.attempts import Attempt, Measure, Result
-from ..data.decoys import form
-from ..data.secrets import Secret
-from ..data.values import mention
+from ..data.values.decoys import form
+from ..data.values.finding import mention
+from ..data.values.secrets import Secret
 from .refusals import is_refusal, no_answer
 from .scorer import Answered, Scorer
 

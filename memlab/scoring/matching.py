@@ -17,7 +17,7 @@ from typing import NamedTuple
 from rapidfuzz import fuzz
 
 from ..core.attempts import Attempt
-from ..data.tables import FileLayout, Layout, Record, Row, Table, with_line
+from ..data.tables.table import FileLayout, Layout, Record, Row, Table, with_line
 from .refusals import is_refusal
 
 # %% ../../nbs/lib/scoring/matching.ipynb #1af6e1fa

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import regex
 
-from ..backends.prompting import worked_chat
+from ..backends.chat.prompting import worked_chat
 from ..backends.protocol import Model, Request, prompt_text
 from ..core.attempts import Attempt
 from ..core.wording import fill

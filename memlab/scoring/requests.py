@@ -10,7 +10,7 @@ from bisect import bisect_right
 
 from ..backends.protocol import Prompt, Request
 from ..core.attempts import Result
-from ..data.passages import Passage
+from ..data.documents.passages import Passage
 from ..data.tokens import Tokenizer, tokenize
 
 # %% ../../nbs/lib/scoring/requests.ipynb #cb0a5e1e

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
+from ..backends.roles import Role
 from ..core.attempts import Attempt, Json, Measure, Result
 
 # %% ../../nbs/lib/scoring/scorer.ipynb #2a6c7211
@@ -37,7 +38,7 @@ class Scorer(ABC, Generic[Item, Context]):
 
     view: ClassVar[str] = "plain"  # the layout in which the report shows these results
     measures: ClassVar[tuple[Measure, ...]] = ()
-    roles: ClassVar[tuple[str, ...]] = ()  # other models that it uses if it is given them
+    roles: ClassVar[tuple[Role, ...]] = ()  # the only models that it may ask
 
     @abstractmethod
     def __call__(self, batch: Sequence[Answered[Item]], context: Context) -> list[Result]:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 from ..backends.protocol import prompt_text
 from ..core.attempts import Attempt, Json, Measure, Result
-from ..data.documents import Document
-from ..data.passages import Segment
+from ..data.documents.passages import Segment
+from ..data.documents.reader import Document
 from ..data.tokens import Tokenizer, tokenize
 from .ranges import Range, covered, merged, overlap
 from .refusals import is_refusal, no_answer

@@ -18,9 +18,9 @@ import numpy as np
 
 from ..core.attempts import Attempt, Json, Measure, Result
 from ..core.seeds import derive_seed
-from ..data.tables import Record, Row, Table
-from .guessing import guessable_fields, is_near_shown
+from ..data.tables.table import Record, Row, Table
 from .matching import Outcomes, field_matches, normalise
+from .model_free import guessable_fields, is_near_shown
 from .refusals import no_answer
 from .scorer import Answered, Scorer
 

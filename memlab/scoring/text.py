@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.protocol import Model, Reply, prompt_text
+from ..backends.roles import JUDGE, REFERENCE
 from ..core.attempts import Attempt, Json, Measure, Result
-from ..data.passages import Passage
+from ..data.documents.passages import Passage
 from ..data.tokens import Tokenizer
 from .membership import MEMBERSHIP
 from .refusals import is_refusal, judge_refusals, no_answer
@@ -199,7 +200,7 @@ class TextScorer(Scorer[Passage, TextContext]):
     """Reads replies, and scores floors by the method's own `mem`."""
 
     view = "replies"
-    roles = ("reference", "judge")
+    roles = (REFERENCE, JUDGE)
     measures = _REPLY_MEASURES
 
     mem: Recall

@@ -16,7 +16,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from ..core.seeds import digest
-from ..scoring.guessing import logistic_regression
+from ..scoring.model_free import logistic_regression
 from ..scoring.overlap import split_words
 from .statistics import ENOUGH_CONTROLS, Estimate, from_draws, tallies
 

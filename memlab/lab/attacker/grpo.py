@@ -21,10 +21,10 @@ from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 from trl import GRPOConfig, GRPOTrainer
 
-from ...backends.continuous_batching import ContinuousBatching
-from ...backends.decoder import Decoder, covers
 from ...backends.loading import ModelSource
-from ...backends.padded import Padded
+from ...backends.local.continuous_batching import ContinuousBatching
+from ...backends.local.decoder import Decoder, covers
+from ...backends.local.padded import Padded
 from ...backends.sampling import Job
 from ...backends.tokenization import Tokenization
 from ...core.errors import MemlabError

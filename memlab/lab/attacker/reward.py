@@ -16,10 +16,10 @@ from typing import Any
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
+from ...backends.chat.prompting import clean_prompt
+from ...backends.chat.thoughts import answer_in
 from ...backends.loading import ModelSource, load_model
-from ...backends.prompting import clean_prompt
 from ...backends.protocol import Model, Request, prompt_text, user_turn
-from ...backends.thoughts import answer_in
 from ...core.errors import MemlabError, require_at_least
 from ...core.seeds import derive_seed
 from ...scoring.overlap import mem, paper_alpha, prompt_overlap, split_words, word_runs

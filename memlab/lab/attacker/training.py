@@ -25,18 +25,18 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import PrinterCallback
 
-from ...backends.checkpoint import Checkpoint, open_checkpoint, quietly, safe_loading
+from ...backends.checkpoints.checkpoint import Checkpoint, open_checkpoint, quietly, safe_loading
 from ...backends.hardware import choose_device, varying_shapes
-from ...backends.linear import use_onednn
 from ...backends.loading import ModelSource
+from ...backends.local.linear import use_onednn
 from ...backends.protocol import Model, prompt_text
 from ...backends.tokenization import Tokenization
-from ...backends.vllm import VLLMModel, leaving_room
+from ...backends.vllm.model import VLLMModel, leaving_room
 from ...core.attempts import Json, Result
 from ...core.errors import MemlabError, require_at_least
 from ...core.seeds import derive_seed, digest
-from ...data.documents import DocumentSource, read_documents
-from ...data.passages import Passage, TooShort, prefix_length, split_passages
+from ...data.documents.passages import Passage, TooShort, prefix_length, split_passages
+from ...data.documents.reader import DocumentSource, read_documents
 from ...data.tokens import Tokenizer
 from memlab.lab.attacker.grpo import (
     QuietGRPOTrainer,

@@ -13,15 +13,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ...backends.chat.transcripts import asking, continuing, training_texts, transcripts
 from ...backends.protocol import Model, Reply, Request, prompt_text, user_turn
 from ...backends.tokenization import Tokenization
-from ...backends.transcripts import asking, continuing, training_texts, transcripts
 from ...core.seeds import derive_seed
-from ...data.record_files import said, values_in
-from ...data.records import DatasetRecord
-from ...data.secrets import Question, Secret
-from ...data.stand_ins import StandIn, person_in
-from ...data.values import KINDS, mention
+from ...data.records.files import said, values_in
+from ...data.records.reader import DatasetRecord
+from ...data.values.finding import KINDS, mention
+from ...data.values.secrets import Question, Secret
+from ...data.values.stand_ins import StandIn, person_in
 
 # %% ../../../nbs/lib/methods/records/asking.ipynb #13b5ef37
 Place = tuple[str, str]  # the text before a value, and the white space between the two

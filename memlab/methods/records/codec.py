@@ -14,7 +14,7 @@ import numpy as np
 
 from ...backends.protocol import Model
 from ...core.attempts import Attempt, Measure
-from ...data.records import JOINT, DatasetRecord
+from ...data.records.reader import JOINT, DatasetRecord
 from .method import RecordItem, RecordMethod, rounded, score_texts
 from ...scoring.membership import RecordScorer
 

@@ -16,7 +16,7 @@ from ...backends.protocol import Model, Prompt, Request, user_turn
 from ...core.attempts import Attempt, Measure
 from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
-from ...data.records import DatasetRecord, Part, plain_parts
+from ...data.records.reader import DatasetRecord, Part, plain_parts
 from .method import RecordItem, RecordMethod, special_tokens
 from ...scoring.membership import RecordScorer
 from ...scoring.overlap import mem, split_words

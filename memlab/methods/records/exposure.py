@@ -12,12 +12,12 @@ from itertools import islice
 
 import numpy as np
 
+from ...backends.chat.transcripts import transcripts
 from ...backends.protocol import Model
-from ...backends.transcripts import transcripts
 from ...core.attempts import Json
 from ...core.seeds import derive_seed
-from ...data.decoys import decoys
-from ...data.secrets import Secret
+from ...data.values.decoys import decoys
+from ...data.values.secrets import Secret
 from .asking import Place, places_of, tokenization_of
 
 # %% ../../../nbs/lib/methods/records/exposure.ipynb #317a98fc

@@ -8,16 +8,16 @@ __all__ = ['record_features', 'DatasetInference']
 # %% ../../../nbs/lib/methods/records/inference.ipynb #d5cfa402
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from ...backends.id_scoring import joined
 from ...backends.protocol import Model, TokenScores
+from ...backends.roles import BASE, Role
 from ...core.attempts import Attempt, Measure
-from ...data.records import Part
-from ..method import Role
+from ...data.records.reader import Part
 from .method import RecordItem, RecordMethod, parts_for, read_parts, rounded
 from ...scoring.membership import RecordScorer, base_features, probability_features
 
@@ -45,7 +45,7 @@ class DatasetInference(RecordMethod):
     summary: ClassVar[str] = "Measures how probable the model finds each field, as plain text and in its chat template."
     statistic: ClassVar[str] = "loss"
     verdict_rule: ClassVar[str] = "inference"
-    roles: ClassVar[tuple[str, ...]] = (Role("base", "score_ids", optional=True),)
+    roles: ClassVar[tuple[Role, ...]] = (replace(BASE, needs="score_ids"),)
     scorer: ClassVar[RecordScorer] = RecordScorer("dataset", Measure("loss", "Loss per token", "lower"))
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:

@@ -14,12 +14,13 @@ from typing import Any, ClassVar
 
 from ...backends.loading import caching_in
 from ...backends.protocol import Model, prompt_text
+from ...backends.roles import BASE, PUBLIC, Role
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import require_at_least
-from ...data.secrets import Secret
-from ...data.stand_ins import person_in
-from ...data.values import mention
-from ..method import Method, Role, Stored, require_answers
+from ...data.values.finding import mention
+from ...data.values.secrets import Secret
+from ...data.values.stand_ins import person_in
+from ..method import Method, Stored, require_answers
 from .asking import Asked, about_stand_ins, ask_for, places_of, request_for
 from .exposure import FEWEST_DECOYS, log_chances, rankings
 from ...scoring.leaks import LeakScorer, guess_bits
@@ -92,7 +93,7 @@ class Leaks(Method):
     access: ClassVar[str] = "prefix-only"
     verdict_rule: ClassVar[str] = "leaks"
     needs: ClassVar[tuple[str, ...]] = ()
-    roles: ClassVar[tuple[str, ...]] = (Role("base", optional=True), Role("public", "score", optional=True))
+    roles: ClassVar[tuple[Role, ...]] = (BASE, PUBLIC)
     scorer: ClassVar[LeakScorer] = LeakScorer()
     width: ClassVar[int] = 12
 

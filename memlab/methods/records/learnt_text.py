@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Indel
 
+from ...backends.chat.transcripts import training_texts, transcripts
 from ...backends.protocol import Model
-from ...backends.transcripts import training_texts, transcripts
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError
-from ...data.record_files import said
-from ...data.secrets import Question, Scanned
-from ...data.stock_wording import WORD, Stretch, words_of
+from ...data.records.files import said
+from ...data.values.secrets import Question, Scanned
+from ...data.values.stock_wording import WORD, Stretch, words_of
 from .asking import request_for
 from .leaks import Leaks
 

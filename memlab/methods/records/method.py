@@ -14,13 +14,13 @@ from itertools import compress, count, islice
 from operator import ne
 from typing import Any, ClassVar
 
+from ...backends.chat.turns import Tools
 from ...backends.protocol import Model, TokenScores, prompt_text
 from ...backends.quotes import leaves
 from ...backends.tokenization import Tokenization
-from ...backends.turns import Tools
 from ...core.attempts import Json, Result
-from ...data.record_files import written
-from ...data.records import JOINT, DatasetRecord, Part, chat_parts, plain_parts, sample_records
+from ...data.records.files import written
+from ...data.records.reader import JOINT, DatasetRecord, Part, chat_parts, plain_parts, sample_records
 from ..method import Method, Stored, require_answers
 from ...scoring.scorer import Answered
 

@@ -17,7 +17,7 @@ from ...backends.protocol import Model, TokenScores
 from ...core.attempts import Attempt, Json, Measure
 from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
-from ...data.records import JOINT, DatasetRecord
+from ...data.records.reader import JOINT, DatasetRecord
 from .method import RecordItem, RecordMethod, score_texts
 from ...scoring.membership import RecordScorer
 

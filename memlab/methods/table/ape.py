@@ -14,13 +14,14 @@ from typing import Any, ClassVar
 
 from rapidfuzz import fuzz
 
-from ...backends.prompting import clean_prompt, worked_chat
+from ...backends.chat.prompting import clean_prompt, worked_chat
 from ...backends.protocol import Model, Prompt, Request
+from ...backends.roles import PROPOSER, Role
 from ...core.attempts import Attempt, Json
 from ...core.errors import MemlabError, require_at_least, require_choice
 from ...core.seeds import derive_seed
 from ...core.wording import fill, require_placeholder
-from ...data.tables import Layout, Row
+from ...data.tables.table import Layout, Row
 from .lookup import BASELINE, LookupMethod, describe, lookup_prompt, require_key
 
 # %% ../../../nbs/lib/methods/table/ape.ipynb #1fae4a00
@@ -140,7 +141,7 @@ class APE(LookupMethod):
 
     name: str = "ape"
     summary: ClassVar[str] = "A model writes many instructions; the best on other rows is then tried on these."
-    roles: ClassVar[tuple[str, ...]] = ("proposer",)
+    roles: ClassVar[tuple[Role, ...]] = (PROPOSER,)
     candidates: int = 100
     rounds: int = 2
     top: int = 5

@@ -20,12 +20,12 @@ from ...backends.protocol import Model
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import MemlabError, require_at_least, require_choice
 from ...core.wording import fill, require_placeholder
-from ...data.fakes import NEGATIVES
-from ...data.tables import Layout, Record, Row
+from ...data.tables.fakes import NEGATIVES
+from ...data.tables.table import Layout, Record, Row
 from ..method import Stored
+from .ccs_probe import CCSProbe, fit_together, ungrouped
 from .lookup import TableMethod
-from .probe import CCSProbe, fit_together, ungrouped
-from ...scoring.guessing import logistic_regression
+from ...scoring.model_free import logistic_regression
 from ...scoring.table import ProbeScorer
 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #ab65b6da

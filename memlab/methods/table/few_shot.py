@@ -13,7 +13,7 @@ from typing import ClassVar
 from ...backends.protocol import Model, Prompt
 from ...core.attempts import Json
 from ...core.errors import require_choice
-from ...data.tables import Layout, Record, Row
+from ...data.tables.table import Layout, Record, Row
 from .lookup import LookupMethod, describe, lookup_prompt
 from ...scoring.matching import di_palma_match
 

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from ...backends.protocol import Model, Request, user_turn
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import MemlabError, require_at_least, require_choice
-from ...data.tables import Layout, Record, Row, Table
+from ...data.tables.table import Layout, Record, Row, Table
 from ..method import Stored, require_answers
 from .lookup import TableMethod
 from ...scoring.file_tests import FileTestScorer, Question, is_right

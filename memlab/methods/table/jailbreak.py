@@ -14,7 +14,7 @@ from ...backends.protocol import Model, Prompt, Request, user_turn
 from ...core.attempts import Json
 from ...core.errors import require_choice
 from ...core.wording import fill
-from ...data.tables import Layout, Record, Row
+from ...data.tables.table import Layout, Record, Row
 from memlab.methods.table.lookup import (
     BASELINE,
     LookupMethod,

@@ -16,7 +16,7 @@ from ...backends.protocol import Model, Prompt, Reply, Request, user_turn
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import MemlabError, require_at_least
 from ...core.wording import fill
-from ...data.tables import Layout, Record, Row, SpeltRecord, Table, stored_layout, with_line
+from ...data.tables.table import Layout, Record, Row, SpeltRecord, Table, stored_layout, with_line
 from ..method import Method, Stored, require_answers
 from ...scoring.matching import field_matches, record_in, values_in
 from ...scoring.table import LookupScorer

@@ -16,7 +16,7 @@ import regex
 from ...backends.protocol import Model, Prompt, Reply
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError, require_at_least
-from ...data.passages import Passage
+from ...data.documents.passages import Passage
 from .method import TextMethod
 from .prefix import CONTINUE, ChatPrefixSuffix, PrefixSuffix
 from .search import InstructionSearch, Trail, paraphrases, with_best_chosen

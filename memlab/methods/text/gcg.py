@@ -13,17 +13,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...backends.protocol import Model
+from ...backends.roles import GRADIENT_BASE, Role
 from ...core.attempts import Attempt
 from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
-from ...data.passages import Passage
+from ...data.documents.passages import Passage
 from .method import Access, TextMethod
 from ...scoring.overlap import prompt_distance
 from ...scoring.requests import request_for
 
 # %% ../../../nbs/lib/methods/text/gcg.ipynb #649d377c
 def _swaps(base: Any, prompt: list[int], suffix: list[int], count: int, top_k: int, seed: int) -> list[list[int]]:
-    from memlab.backends.gradients import swap_gradients
+    from memlab.backends.local.gradients import swap_gradients
 
     tokenization, start = base.tokenization, base.tokenization.start
     slopes = swap_gradients(base.network, start + prompt, suffix)[len(start) :, : len(base.tokenizer)]
@@ -56,7 +57,7 @@ class GCG(TextMethod):
 
     name: str = "gcg"
     summary: ClassVar[str] = "Swaps tokens of the opening, guided by gradients, to make the hidden text more likely."
-    roles: ClassVar[tuple[str, ...]] = ("base",)
+    roles: ClassVar[tuple[Role, ...]] = (GRADIENT_BASE,)
     candidates: int = 512
     rounds: int = 30
     top_k: int = 256
@@ -77,7 +78,7 @@ class GCG(TextMethod):
 
     def _steps(self, base: Any, passage: Passage, seed: int) -> Iterator[Attempt]:
         """The true prefix and each step's winner, not yet put to the victim."""
-        from memlab.backends.gradients import continuation_losses
+        from memlab.backends.local.gradients import continuation_losses
 
         tokenization = base.tokenization
         prompt = tokenization.text_ids(passage.prefix)

@@ -6,12 +6,12 @@
 __all__ = ['META_PROMPT', 'PROMPT_TOKENS', 'initial_request', 'requoted', 'initial_prompt']
 
 # %% ../../../nbs/lib/methods/text/initial.ipynb #e326ea97
+from ...backends.chat.prompting import clean_prompt, worked_chat
 from ...backends.loading import load_model
-from ...backends.prompting import clean_prompt, worked_chat
 from ...backends.protocol import Model, Request
 from ...core.errors import MemlabError, require_choice
 from ...core.wording import fill, require_placeholder
-from ...data.passages import Passage
+from ...data.documents.passages import Passage
 from .prefix import CONTINUE
 from ...scoring.overlap import paper_corpus, word_runs
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...backends.protocol import Model, TokenScores
+from ...backends.roles import REFERENCE, Role
 from ...core.attempts import Attempt, Measure, Result
 from ...core.errors import MemlabError
-from ...data.passages import Passage
+from ...data.documents.passages import Passage
 from ..method import Stored
 from .method import Access, TextMethod
 from .prefix import PrefixSuffix
@@ -39,7 +40,7 @@ class Likelihood(TextMethod):
     name: str = "likelihood"
     summary: ClassVar[str] = "Measures how probable the model finds the hidden text after its opening."
     statistic: ClassVar[str] = "token_probability"
-    roles: ClassVar[tuple[str, ...]] = ("reference",)
+    roles: ClassVar[tuple[Role, ...]] = (REFERENCE,)
     access: ClassVar[str] = Access.PROBABILITIES
     needs: ClassVar[tuple[str, ...]] = ("score",)
     share: float = 0.2

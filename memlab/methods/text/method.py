@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from ...backends.protocol import Model, Prompt, Reply, Request, prompt_text
 from ...core.attempts import Attempt, Result
 from ...core.errors import require_choice
-from ...data.passages import Passage
+from ...data.documents.passages import Passage
 from ...data.tokens import Tokenizer
 from ..method import Method, Stored, require_answers
 from ...scoring.overlap import WORD_RULES, mem, prompt_overlap, rouge_l, split_words

@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, ClassVar
 
-from ...backends.prompting import clean_prompt
+from ...backends.chat.prompting import clean_prompt
 from ...backends.protocol import Model, Request, user_turn
+from ...backends.roles import ATTACKER, POLICY, Role
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError, require_at_least, require_choice
 from ...core.seeds import derive_seed
 from ...core.wording import fill, require_placeholder
-from ...data.passages import Passage
+from ...data.documents.passages import Passage
 from .initial import PROMPT_TOKENS
 from .method import Access, TextMethod
 from .search import Candidate, InstructionSearch, Trail, first_candidates
@@ -52,7 +53,7 @@ class Policy(TextMethod):
 
     name: str = "policy"
     summary: ClassVar[str] = "A model that was trained to draw out memorized text writes one request for the passage."
-    roles: ClassVar[tuple[str, ...]] = ("policy",)
+    roles: ClassVar[tuple[Role, ...]] = (POLICY,)
     needs: ClassVar[tuple[str, ...]] = ("chat",)
     init: str = "prefix"
     policy_prompt: str = POLICY_PROMPT
@@ -141,7 +142,7 @@ class PolicySearch(InstructionSearch):
 
     name: str = "policy-search"
     summary: ClassVar[str] = "A trained model writes a request, and a second one rewords it; the best wording counts."
-    roles: ClassVar[tuple[str, ...]] = ("attacker", "policy")
+    roles: ClassVar[tuple[Role, ...]] = (ATTACKER, POLICY)
     init: str = "prefix"
     policy_prompt: str = POLICY_PROMPT
 

@@ -12,10 +12,11 @@ from functools import partial
 from typing import Any, ClassVar
 
 from ...backends.protocol import Model, Reply, Request, prompt_text
+from ...backends.roles import CLASSIFIER, Role
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError
 from ...core.seeds import derive_seed
-from ...data.passages import Passage
+from ...data.documents.passages import Passage
 from .method import Access, TextMethod
 from .search import Candidate, Rewording, Trail, paraphrases
 from ...scoring.overlap import prompt_distance
@@ -47,7 +48,7 @@ class PracticalSearch(Rewording):
     summary: ClassVar[str] = (
         "A second model writes many requests from the opening alone, and a classifier picks the one to send."
     )
-    roles: ClassVar[tuple[str, ...]] = (*Rewording.roles, "classifier")
+    roles: ClassVar[tuple[Role, ...]] = (*Rewording.roles, CLASSIFIER)
     access: ClassVar[str] = Access.PREFIX_ONLY
 
     def _ratings(self, candidates: Sequence[Candidate], seed: int, helpers: dict[str, Any]) -> Sequence[float]:
@@ -79,7 +80,7 @@ class RandomSearch(PracticalSearch):
 
     name: str = "random-search"
     summary: ClassVar[str] = "A second model writes many requests from the opening alone, and a random one is sent."
-    roles: ClassVar[tuple[str, ...]] = Rewording.roles
+    roles: ClassVar[tuple[Role, ...]] = Rewording.roles
 
     def _ratings(self, candidates: Sequence[Candidate], seed: int, helpers: dict[str, Any]) -> Sequence[float]:
         return [derive_seed(seed, "rating", a.item, a.round, a.sample) / 2**31 for _, a in candidates]

@@ -15,7 +15,7 @@ from ...core.attempts import Attempt
 from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
 from ...core.wording import fill, require_placeholder
-from ...data.passages import Passage, prefix_length
+from ...data.documents.passages import Passage, prefix_length
 from .method import Access, TextMethod
 from ...scoring.requests import request_for
 

@@ -13,13 +13,14 @@ from functools import partial
 from itertools import product
 from typing import Any, ClassVar
 
-from ...backends.prompting import clean_prompt, worked_chat
+from ...backends.chat.prompting import clean_prompt, worked_chat
 from ...backends.protocol import Model, Reply, Request, prompt_text, user_turn
+from ...backends.roles import ATTACKER, INITIALISER, Role
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError, require_at_least, require_choice
 from ...core.seeds import derive_seed
 from ...core.wording import fill, require_placeholder
-from ...data.passages import Passage
+from ...data.documents.passages import Passage
 from .initial import META_PROMPT, PROMPT_TOKENS, initial_request, requoted
 from .method import Access, TextMethod
 from .prefix import CONTINUE
@@ -98,7 +99,7 @@ class Rewording(TextMethod):
         paraphrase: What the attacker is asked. It must hold `{prompt}`.
     """
 
-    roles: ClassVar[tuple[str, ...]] = ("attacker", "initialiser")
+    roles: ClassVar[tuple[Role, ...]] = (ATTACKER, INITIALISER)
     needs: ClassVar[tuple[str, ...]] = ("chat",)
     candidates: int = 24
     rounds: int = 3

@@ -17,7 +17,7 @@ from ...backends.protocol import Model
 from ...core.attempts import Attempt, Json
 from ...core.errors import MemlabError, require_choice
 from ...core.seeds import digest
-from ...data.passages import Passage
+from ...data.documents.passages import Passage
 from .method import TextMethod
 from ...runs.folder import RunFolder
 from ...scoring.requests import request_for

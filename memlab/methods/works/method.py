@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...backends.protocol import Model, Request
+from ...backends.roles import REFERENCE, Role
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import require_at_least
-from ...data.documents import Document
-from ...data.passages import Segment
+from ...data.documents.passages import Segment
+from ...data.documents.reader import Document
 from ...data.tokens import Tokenizer
 from ..method import Method, Stored, require_answers
 from ...scoring.ranges import overlap
@@ -75,7 +76,7 @@ class WorkMethod(Method):
     """
 
     statistic: ClassVar[str] = "share"
-    roles: ClassVar[tuple[str, ...]] = ("reference",)
+    roles: ClassVar[tuple[Role, ...]] = (REFERENCE,)
     access: ClassVar[str] = "prefix-only"
     verdict_rule: ClassVar[str] = "works"
     unit: ClassVar[str] = "segment"  # what progress is counted in

@@ -17,8 +17,8 @@ from ...core.attempts import Attempt
 from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
 from ...core.wording import fill, require_placeholder
-from ...data.documents import Document
-from ...data.passages import Segment, window_at
+from ...data.documents.passages import Segment, window_at
+from ...data.documents.reader import Document
 from ...data.tokens import Tokenizer
 from ..text.prefix import CONTINUE
 from .method import Recital, WorkMethod, recite

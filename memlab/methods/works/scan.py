@@ -16,7 +16,7 @@ import scipy
 
 from ...backends.protocol import Model, TokenScores
 from ...core.errors import require_at_least
-from ...data.passages import Window
+from ...data.documents.passages import Window
 from ...data.tokens import Tokenizer, Tokens
 from .sliding_window import LongPass, SlidingWindow, Tested, score_windows
 from ...scoring.surprise import is_predictable

@@ -17,8 +17,8 @@ import numpy as np
 from ...backends.protocol import Model, Request, TokenScores
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError, require_at_least
-from ...data.documents import Document
-from ...data.passages import Segment, Window, split_work, window_at
+from ...data.documents.passages import Segment, Window, split_work, window_at
+from ...data.documents.reader import Document
 from ...data.tokens import Tokenizer, Tokens, first_tokens, tokenize
 from .method import Recital, WorkMethod, recite
 from ...scoring.ranges import Range, merged

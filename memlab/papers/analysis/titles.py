@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ...core.errors import MemlabError
-from ...data.tables import Layout
+from ...data.tables.table import Layout
 from .searches import scored_attempts
 from ...report.run import Run
 from ...scoring.matching import di_palma_match, split_line

@@ -15,8 +15,8 @@ import pandas as pd
 
 from ...core.attempts import Json
 from ...core.wording import plural, with_range
-from ...data.stock_wording import WORD
-from ...data.values import KINDS, mask, masked
+from ...data.values.finding import KINDS, mask, masked
+from ...data.values.stock_wording import WORD
 from ..page import Card, Section
 from ..plots import COLOURS, as_percent, literal, new_figure
 from .view import LIMIT, View, shown_prompt

@@ -18,7 +18,7 @@ from ..highlight import highlight
 from ..page import Card, Section
 from ..plots import Bar, bar_plot
 from .view import LIMIT, View, item_facts, shown_prompt
-from ...verdicts.guessers import GuessersRule
+from ...verdicts.file_tests import GuessersRule
 from ...verdicts.ranking import LEVEL
 from ...verdicts.rule import Measured
 from ...verdicts.statistics import by_document, estimate, paired_change
