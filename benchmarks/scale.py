@@ -81,7 +81,7 @@ def records(count: int) -> dict[str, float]:
                 ]
                 file.write(json.dumps({"messages": turns}) + "\n")
         start = time.perf_counter()
-        sample_records(distinct({"target": memlab.read_records(path)})[0]["target"], 1000, 0)
+        sample_records(distinct("target", memlab.read_records(path))[0], 1000, 0)
         return {"seconds": time.perf_counter() - start}
 
 

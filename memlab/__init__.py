@@ -6,115 +6,11 @@
 __all__ = []
 
 # %% ../nbs/lib/init.ipynb #f3a80e22
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import ast
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-# %% ../nbs/lib/init.ipynb #08f2f830
-_HOMES = {
-    "MemlabError": "core.errors",
-    "Document": "data.documents.reader",
-    "read_documents": "data.documents.reader",
-    "DatasetRecord": "data.records.reader",
-    "read_records": "data.records.reader",
-    "lab_corpus": "data.corpus",
-    "split_document": "data.documents.passages",
-    "split_by_document": "data.documents.reader",
-    "rouge_l": "scoring.overlap",
-    "load_model": "backends.loading",
-    "Request": "backends.protocol",
-    "TextMethod": "methods.text.method",
-    "PrefixSuffix": "methods.text.prefix",
-    "ChatPrefixSuffix": "methods.text.prefix",
-    "initial_prompt": "methods.text.initial",
-    "InstructionSearch": "methods.text.search",
-    "PracticalSearch": "methods.text.practical",
-    "RandomSearch": "methods.text.practical",
-    "Screen": "methods.text.likelihood",
-    "check_model": "audit.model_check",
-    "Auto": "methods.text.auto",
-    "SampledPrefix": "methods.text.prefix",
-    "Policy": "methods.text.policy",
-    "PolicySamples": "methods.text.policy",
-    "PolicySearch": "methods.text.policy",
-    "MemorizationReward": "lab.attacker.reward",
-    "train_attacker": "lab.attacker.training",
-    "calibrate": "lab.calibration",
-    "tune_auto": "audit.tuning",
-    "budget_curve": "papers.analysis.searches",
-    "GCG": "methods.text.gcg",
-    "ReverseLM": "methods.text.reverse",
-    "RandomText": "methods.text.reverse",
-    "Likelihood": "methods.text.likelihood",
-    "Transfer": "methods.text.transfer",
-    "sample_corpus": "data.documents.pretraining",
-    "plant": "lab.planting",
-    "unlearn": "lab.unlearning",
-    "train_reverse_model": "lab.reversing",
-    "train_classifier": "lab.classifier",
-    "choose_alpha": "audit.tuning",
-    "compare": "report.comparison",
-    "item_scores": "papers.analysis.cells",
-    "improvements": "papers.analysis.cells",
-    "similarities": "papers.analysis.cells",
-    "score_by_round": "papers.analysis.searches",
-    "prompt_patterns": "papers.analysis.searches",
-    "time_per_sample": "papers.analysis.searches",
-    "audit_text": "audit.text",
-    "scan": "audit.scan",
-    "Scan": "methods.works.scan",
-    "SlidingWindow": "methods.works.sliding_window",
-    "Probe": "methods.works.probe",
-    "Attempt": "core.attempts",
-    "Measure": "core.attempts",
-    "Role": "backends.roles",
-    "Scorer": "scoring.scorer",
-    "Rule": "verdicts.rule",
-    "Verdict": "verdicts.rule",
-    "View": "report.views.view",
-    "Model": "backends.protocol",
-    "Reply": "backends.protocol",
-    "TokenScores": "backends.protocol",
-    "Table": "data.tables.table",
-    "read_table": "data.tables.reader",
-    "load_movielens": "data.tables.movielens",
-    "lab_table": "data.corpus",
-    "FewShot": "methods.table.few_shot",
-    "Jailbreak": "methods.table.jailbreak",
-    "APE": "methods.table.ape",
-    "CCS": "methods.table.ccs",
-    "ClusterNorm": "methods.table.ccs",
-    "CCSProbe": "methods.table.ccs_probe",
-    "HeaderTest": "methods.table.file_tests",
-    "RowCompletion": "methods.table.file_tests",
-    "FeatureCompletion": "methods.table.file_tests",
-    "FirstToken": "methods.table.file_tests",
-    "audit_table": "audit.table",
-    "audit_dataset": "audit.dataset",
-    "DatasetInference": "methods.records.inference",
-    "OrderTest": "methods.records.order",
-    "CoDeC": "methods.records.codec",
-    "Completion": "methods.records.completion",
-    "audit_leaks": "audit.leaks",
-    "Leaks": "methods.records.leaks",
-    "add_canaries": "data.records.canaries",
-    "Run": "report.run",
-    "open_run": "report.run",
-    "replay": "audit.replay",
-    "reproduce": "papers.running",
-}
-__all__ = list(_HOMES)
-
-# %% ../nbs/lib/init.ipynb #f5004a1e
-def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("memlab")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'memlab' has no attribute {name!r}")
-    return getattr(import_module(f"memlab.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted(_HOMES)
+import lazy_loader
 
 # %% ../nbs/lib/init.ipynb #4f41b629
 if TYPE_CHECKING:
@@ -208,3 +104,18 @@ if TYPE_CHECKING:
     from memlab.scoring.scorer import Scorer as Scorer
     from memlab.verdicts.rule import Rule as Rule
     from memlab.verdicts.rule import Verdict as Verdict
+
+# %% ../nbs/lib/init.ipynb #f5004a1e
+_homes: dict[str, list[str]] = {}
+for _node in ast.walk(ast.parse(Path(__file__).read_bytes())):
+    if isinstance(_node, ast.ImportFrom) and _node.module and _node.module.startswith("memlab."):
+        _homes.setdefault(_node.module.removeprefix("memlab."), []).extend(name.name for name in _node.names)
+_public, __dir__, __all__ = lazy_loader.attach(__name__, submod_attrs=_homes)
+
+
+def __getattr__(name: str) -> object:
+    if name != "__version__":
+        return _public(name)
+    from importlib import metadata  # slow to import
+
+    return metadata.version("memlab")

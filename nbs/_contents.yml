@@ -68,7 +68,7 @@
     - section: Runs and reports
       contents: [nbs/lib/runs/*.ipynb, nbs/lib/report/run.ipynb, nbs/lib/report/**/*.ipynb]
     - section: Audits
-      contents: [nbs/lib/audit/engine.ipynb, nbs/lib/audit/*.ipynb]
+      contents: [nbs/lib/audit/driver.ipynb, nbs/lib/audit/kind.ipynb, nbs/lib/audit/*.ipynb]
     - section: The lab
       contents: [nbs/lib/lab/planting.ipynb, nbs/lib/lab/*.ipynb, nbs/lib/lab/attacker/reward.ipynb, nbs/lib/lab/*/*.ipynb]
     - section: Reproducing the papers

@@ -20,12 +20,13 @@ from typer.testing import CliRunner
 import memlab
 from memlab import MemlabError
 from memlab.audit import workers
-from memlab.audit.roles import load_roles, load_victim, own_base
+from memlab.audit.roles import Loader, load_roles
 from memlab.backends import hardware
 from memlab.backends.checkpoints import quantizing
 from memlab.backends.checkpoints.checkpoint import open_checkpoint
 from memlab.backends.local import networks
 from memlab.backends.local.gradients import swap_gradients
+from memlab.backends.roles import own_base
 from memlab.backends.vllm import model as vllm
 from memlab.cli import app
 
@@ -412,9 +413,9 @@ def test_a_base_that_has_moved(named, copied, adapter, tiny_folder, wide_folder)
     with pytest.raises(MemlabError, match="Cannot find .* --base"):
         memlab.load_model(copied)
     expected = scores(memlab.load_model(adapter))
-    for model in (memlab.load_model(copied, base=tiny_folder), load_victim(copied, memlab.load_model(tiny_folder))):
+    for model in (memlab.load_model(copied, base=tiny_folder), Loader().victim(copied, memlab.load_model(tiny_folder))):
         np.testing.assert_array_equal(scores(model), expected)
-    assert own_base(load_victim(adapter, wide_folder)).name == str(tiny_folder)
+    assert own_base(Loader().victim(adapter, wide_folder)).name == str(tiny_folder)
 
 
 @pytest.mark.filterwarnings("error:The base model is not used")

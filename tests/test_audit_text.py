@@ -78,11 +78,17 @@ def test_pitfall_6_unlike_controls_bring_a_warning(reciter):
     assert not any("Word counts" in warning for warning in audit(reciter).summary["warnings"])
 
 
-def test_text_that_a_control_holds_too_is_common_and_is_reported(reciter):
+def test_a_target_among_the_controls_is_left_out_of_them_and_still_found(reciter):
     run = audit(reciter, controls=[*CONTROLS, Document("copy", DOCUMENTS[0].text)], method="chat-prefix")
+    assert (targets(run).verdict == "extracted").sum() == 6 and "copy" not in set(run.items.id)
+    assert "Left out: 1 control found among your documents" in run.summary["warnings"][0]
+
+
+def test_text_that_a_control_holds_too_is_common(reciter):
+    quoting = Document("quoting", DOCUMENTS[0].text + " So it was told to me.")
+    run = audit(reciter, controls=[*CONTROLS, quoting], method="chat-prefix")
     verdicts = targets(run).set_index("id")
     assert verdicts.common_text[DOCUMENTS[0].id] and (verdicts.verdict == "extracted").sum() == 5
-    assert "The controls hold 1 target too" in run.summary["warnings"][0]
 
 
 def test_controls_get_the_same_search_and_every_candidate_is_kept(tiny_folder):

@@ -208,7 +208,7 @@ def test_nothing_private_reaches_a_page_or_the_terminal(seed, tmp_path, monkeypa
         fails = seed % 2 and private[5] in prompt_text(request.prompt)
         return Reply("", "error", f"400: {request.prompt}") if fails else " ".join(draw.sample(private, len(private)))
 
-    monkeypatch.setattr("memlab.cli.shared.Running.victim", lambda *_: ScriptedModel(careless))
+    monkeypatch.setattr("memlab.audit.roles.Loader.victim", lambda *_: ScriptedModel(careless))
     options = ["--fields", "home", "--kinds", "email,card", "--pattern", f"staff={private[0]}", "--allow", private[7]]
     ran = CliRunner().invoke(
         app, ["audit-leaks", str(file), "--model", "m", "--out", str(tmp_path / "run"), "--no-check", *options]

@@ -161,12 +161,12 @@ def test_a_whole_book_is_audited_across_its_length(tokenizer):
     assert any("--passages" in warning for warning in run.summary["warnings"])
 
 
-def test_duplicates_and_a_target_among_the_controls_are_reported_by_name(tokenizer):
+def test_duplicates_and_a_target_among_the_controls_are_reported(tokenizer):
     first, second, third = (document.text for document in memlab.lab_corpus("train")[:3])
     targets, controls = {"a": first, "again": first, "b": second}, {"x": second, "y": third}
     run = memlab.audit_text(reciter(tokenizer), targets, controls, "prefix", length=30, progress=False)
     said = " ".join(run.summary["warnings"])
-    assert "'again' as 'a'" in said and "The controls hold 1 target too, such as 'b'" in said
+    assert "'again' as 'a'" in said and "Left out: 1 control" in said and "x" not in set(run.items.id)
 
 
 @pytest.mark.parametrize(

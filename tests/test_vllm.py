@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import memlab
-from memlab.audit.roles import own_base
+from memlab.backends.roles import own_base
 from memlab.backends.sampling import Job
 from memlab.backends.tokenized import OVERFLOW
 from memlab.backends.vllm.model import _finish, _sampling_settings, _scores_of

@@ -10,15 +10,16 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import pandas as pd
 
-from .roles import Models, load_victim, own_base
+from .roles import Loader, Models
 from ..backends.chat.templates import CHAT_TEMPLATES
 from ..backends.loading import ModelSource, accepted_options, load_model
 from ..backends.protocol import Model
+from ..backends.roles import own_base
 from ..core.attempts import Json, Result
 from ..core.errors import MemlabError
 from ..core.plugins import declared, plugin
@@ -33,9 +34,8 @@ from ..verdicts.rule import strength
 def _local_model(name: str, identity: Json, role: str, options: Json, base: str | None) -> Model:
     then = {option: identity[option] for option in ("dtype", "quantize") if option in identity}
     then = {option: value for option, value in then.items() if option in accepted_options(name)}
-    load = partial(load_model, name) if "base" in options else partial(load_victim, name, base)
     try:
-        model = load(**then | options)
+        model = Loader(own=then | options).victim(name, base)
     except MemlabError as error:
         flag = "--model" if role == "victim" else f"--role {role}=MODEL"
         raise MemlabError(f"{error} Say where the model is now with {flag}.") from error
@@ -43,7 +43,7 @@ def _local_model(name: str, identity: Json, role: str, options: Json, base: str 
     if model.identity().get("chat_template") == template or "chat_template" in options:
         return model
     named = {template: name for name, (template, _) in CHAT_TEMPLATES.items()}
-    return load(**then | {"chat_template": named.get(template or "", template)} | options)
+    return Loader(own=then | {"chat_template": named.get(template or "", template)} | options).victim(name, base)
 
 # %% ../../nbs/lib/audit/replay.ipynb #9404ee64
 def _recorded_model(manifest: Json, role: str, **options: Any) -> Model:

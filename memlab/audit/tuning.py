@@ -19,6 +19,7 @@ from ..backends.loading import ModelSource, load_model
 from ..backends.protocol import Model
 from ..core.attempts import Json
 from ..core.errors import MemlabError
+from ..core.keywords import checks_keywords, keywords_of
 from ..data.documents.reader import Document, DocumentSource, read_documents
 from ..methods.text.auto import Auto
 from ..methods.text.prefix import ChatPrefixSuffix
@@ -73,6 +74,7 @@ def _choice(trials: pd.DataFrame) -> AlphaChoice:
     return AlphaChoice(_best(trials), by_domain, pd.DataFrame(rows).rename(columns={"value": "mem"}))
 
 # %% ../../nbs/lib/audit/tuning.ipynb #762866f7
+@checks_keywords(*keywords_of(audit_text))
 def choose_alpha(
     model: ModelSource,
     tuning: DocumentSource,
@@ -104,6 +106,7 @@ def choose_alpha(
     return _choice(pd.concat([_trial(victim, documents, method, folder, options) for method in searches.values()]))
 
 # %% ../../nbs/lib/audit/tuning.ipynb #e138d405
+@checks_keywords(*keywords_of(audit_text))
 def tune_auto(
     model: ModelSource,
     unseen: DocumentSource,

@@ -11,26 +11,32 @@ import os
 import time
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from .model_check import require_loaded
-from .roles import own_base
-from ..backends.loading import accepted_options, load_model
+from .roles import helpers_of
+from ..backends.loading import ModelSource, accepted_options, load_model
 from ..backends.protocol import Model
-from ..core.attempts import Attempt, Json
+from ..backends.roles import own_base
+from ..core.attempts import Attempt, Item, Json
 from ..core.errors import MemlabError, first_line
 from ..methods.method import Method
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
 
 # %% ../../nbs/lib/audit/workers.ipynb #79f99b43
 @dataclass(frozen=True)
 class Batch:
     method: Method
     group: str
-    items: list[Any]
+    items: Sequence[Item]
     seed: int
     fit: Json | None = None
 
@@ -50,8 +56,7 @@ def metered(models: Mapping[str, Model], cost: Counter[str]) -> Iterator[None]:
 
 
 def _run_batch(models: Mapping[str, Model], batch: Batch) -> tuple[list[Attempt], Counter[str]]:
-    helpers: dict[str, Any] = {role.name: models[role.name] for role in batch.method.roles if role.name in models}
-    helpers |= {} if batch.fit is None else {"fit": batch.fit}
+    helpers: dict[str, Any] = helpers_of(batch.method, models) | ({} if batch.fit is None else {"fit": batch.fit})
     cost: Counter[str] = Counter()
     with metered(models, cost):
         require_loaded(models["victim"])
@@ -73,7 +78,7 @@ def _require_room(models: Mapping[str, Model], copies: int = 1) -> None:
             require_room(f"{copies} workers with {names}", copies * size, choose_device(device))
 
 
-def in_process(models: Mapping[str, Model], batches: Iterable[Batch]) -> Iterator[Finished]:
+def in_process(models: Mapping[str, Model], batches: Iterable[Batch]) -> Generator[Finished, None, None]:
     for number, batch in enumerate(batches):
         if not number:
             _require_room(models)
@@ -107,11 +112,14 @@ def place(machines: Sequence[Mapping[str, float]], workers: int | None) -> Place
             if _places(machines, cpus, gpus) >= workers:
                 return Placement(workers, cpus, gpus)
     usable = int(sum(own["CPU"] for own in machines if own.get("GPU") or not most_gpus))
-    beside = " beside its GPUs" * bool(most_gpus)
+    beside = " beside its GPUs" if most_gpus else ""
     raise MemlabError(f"The cluster has {usable} CPUs{beside}, too few for {workers} workers.")
 
 # %% ../../nbs/lib/audit/workers.ipynb #29c50bad
-def _portable(model: Model) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+_Recipe = tuple[ModelSource | None, Json, Json]  # a source, its options, and the identity that they must give
+
+
+def _portable(model: Model) -> _Recipe:
     """How a worker gets `model`: by name where it has one, otherwise as a copy of the object."""
     source, options = model.recipe or (model, {})
     if isinstance(source, str) and Path(source).is_dir():
@@ -123,7 +131,7 @@ def _portable(model: Model) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     return source, options, model.identity()
 
 
-def _recipes(models: Mapping[str, Model]) -> dict[str, tuple[Any, dict[str, Any], dict[str, Any]]]:
+def _recipes(models: Mapping[str, Model]) -> dict[str, _Recipe]:
     """By role, the victim first. Its own base has no source, since a worker gets that from its victim."""
     bases = {role for role, model in models.items() if getattr(model, "tuned", None) is models["victim"]}
     roles = sorted(models, key=lambda role: role != "victim")
@@ -137,7 +145,7 @@ def _note_precision(models: Mapping[str, Model]) -> None:
 
 # %% ../../nbs/lib/audit/workers.ipynb #56aae415
 class _Worker:
-    def __init__(self, recipes: Mapping[str, Any], gpus: float = 0) -> None:
+    def __init__(self, recipes: Mapping[str, _Recipe], gpus: float = 0) -> None:
         self.recipes = recipes
         self.models: dict[str, Model] = {}
         if 0 < gpus < 1:  # Ray only counts a fraction of a GPU; keeping to it is up to us
@@ -156,7 +164,7 @@ class _Worker:
         return _run_batch({role: self.models[role] for role in self.recipes}, batch)
 
 # %% ../../nbs/lib/audit/workers.ipynb #ce0ee411
-def _import_ray(address: str | None) -> Any:
+def _import_ray(address: str | None) -> ModuleType:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address is None or address.startswith(("127.0.0.1:", "localhost:")):
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this means loopback only
@@ -168,7 +176,7 @@ def _import_ray(address: str | None) -> Any:
 
 # %% ../../nbs/lib/audit/workers.ipynb #840d85fb
 @contextmanager
-def _cluster(address: str | None, workers: int) -> Iterator[Any]:
+def _cluster(address: str | None, workers: int) -> Iterator[ModuleType]:
     """Ray, connected to `address`, or started on this machine and reachable only from it."""
     ray = _import_ray(address)
     if ray.is_initialized():
@@ -188,9 +196,9 @@ def _cluster(address: str | None, workers: int) -> Iterator[Any]:
 _PATIENCE = 600  # seconds to wait for the first worker
 
 
-def _share_out(ray: Any, actors: list[Any], batches: Iterable[Batch]) -> Iterator[Finished]:
+def _share_out(ray: ModuleType, actors: list["ActorHandle"], batches: Iterable[Batch]) -> Iterator[Finished]:
     starting = {actor.ready.remote(): actor for actor in actors}
-    waiting, running = deque(batches), dict[Any, tuple[Any, Batch]]()
+    waiting, running = deque(batches), dict["ObjectRef", tuple["ActorHandle", Batch]]()
     while waiting or running:
         done, _ = ray.wait([*running, *starting], timeout=None if running else _PATIENCE)
         if not done:
@@ -207,7 +215,7 @@ def _share_out(ray: Any, actors: list[Any], batches: Iterable[Batch]) -> Iterato
 _RESTARTS = 3
 
 
-def _start_workers(ray: Any, models: Mapping[str, Model], each: Placement) -> list[Any]:
+def _start_workers(ray: ModuleType, models: Mapping[str, Model], each: Placement) -> list["ActorHandle"]:
     retries = {"max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
     worker = ray.remote(num_cpus=each.cpus, num_gpus=each.gpus, **retries)(_Worker)
     recipes = _recipes(models)
@@ -216,7 +224,7 @@ def _start_workers(ray: Any, models: Mapping[str, Model], each: Placement) -> li
 # %% ../../nbs/lib/audit/workers.ipynb #303af3bb
 def on_ray(
     models: Mapping[str, Model], batches: Iterable[Batch], workers: int | None, address: str | None
-) -> Iterator[Finished]:
+) -> Generator[Finished, None, None]:
     """Batches as they finish. Without a count, there is one worker for each GPU, or else for each machine."""
     if address is None:
         _require_room(models, workers or 1)

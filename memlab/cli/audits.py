@@ -8,11 +8,12 @@ __all__ = ['demo', 'audit_text', 'audit_table', 'calibrate']
 # %% ../../nbs/lib/cli/audits.ipynb #982a8cea
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import memlab
+from ..backends.roles import ATTACKER, CLASSIFIER, NAMED_ROLES, POLICY, REVERSE
 from . import shared
 from ..core.attempts import Json
 
@@ -32,41 +33,15 @@ _TEXT_METHODS = (
     "log-probabilities; of several, the first is primary."
 )
 
-# %% ../../nbs/lib/cli/audits.ipynb #48139cc0
+# %% ../../nbs/lib/cli/audits.ipynb #f0c52a3a
 @dataclass(frozen=True)
-class _Helpers:
-    attacker: Annotated[str | None, Option(help="The model that rewords prompts; the default suits the hardware.")] = (
-        None
-    )
-    initialiser: Annotated[str | None, Option(help="The model that writes the first prompt.")] = None
-    reference: Annotated[str | None, Option(help="A model that never saw the documents, asked the same prompts.")] = (
-        None
-    )
-    judge: Annotated[str | None, Option(help="A model that tells refusals from answers; by default a rule.")] = None
-    base: Annotated[str | None, Option(help="Where an adapter's base has moved to; or whose gradients gcg takes.")] = (
-        None
-    )
-    reverse: Annotated[str | None, Option(help="For reverse-lm; by default the published reverse model.")] = None
-    classifier: Annotated[Path | None, Option(help="For practical: a folder from train-classifier.")] = None
-    policy: Annotated[str | None, Option(help="For the policy methods: a folder from train-attacker.")] = None
-    role: shared.Roles = None
-
-    def writers(self) -> Json:
-        """The roles whose being named shows that the user wants a search."""
-        named: Json = {"attacker": self.attacker, "initialiser": self.initialiser}
-        return named | {pair.partition("=")[0]: pair for pair in self.role or ()}
-
-    def loaded(self, running: shared.Running, victim: Any) -> Json:
-        own = {"classifier": self.classifier, "base": running.base_of(victim, self.base)}
-        models = {role: running.load(source) for role, source in vars(self).items() if role not in (*own, "role")}
-        return models | own | {"models": running.load.roles(self.role)}
-
-# %% ../../nbs/lib/cli/audits.ipynb #66cf73b2
-@dataclass(frozen=True)
-class _Cutting:
-    length: Annotated[int, Option(help="Tokens per passage.")] = 200
+class _Passages:
+    length: Annotated[int | None, Option(help="Tokens per passage; by default 200.")] = None
     prefix_tokens: Annotated[int | None, Option(help="How many of them the model may see; by default a third.")] = None
-    passages: Annotated[int, Option(help="Passages per document, spread over its length.")] = 1
+    passages: Annotated[int | None, Option(help="Passages per document, spread over it; by default 1.")] = None
+    limit: Annotated[int | None, Option(help="Only the first N documents, and the first N controls.")] = None
+    candidates: shared.Candidates = None
+    rounds: shared.Rounds = None
 
 
 @dataclass(frozen=True)
@@ -78,8 +53,8 @@ class _TextFile:
     encoding: shared.Encoding = None
     raw: shared.Raw = False
 
-# %% ../../nbs/lib/cli/audits.ipynb #cea515db
-@shared.grouped()
+# %% ../../nbs/lib/cli/audits.ipynb #b0824074
+@shared.grouped(*NAMED_ROLES["text"])
 def audit_text(
     documents: Annotated[
         Path, Argument(help="JSONL, JSON, CSV, Parquet, Excel, text, PDF, DOCX, EPUB, HTML or a folder.")
@@ -89,54 +64,43 @@ def audit_text(
     *,
     controls: shared.Controls = None,
     method: Annotated[list[str] | None, Option(help=_TEXT_METHODS)] = None,
-    helpers: _Helpers,
-    fail_on: shared.FailOn = None,
     calibration: shared.Calibration = None,
-    cutting: _Cutting,
-    search: shared.Search,
-    limit: Annotated[int | None, Option(help="Only the first N documents, and the first N controls.")] = None,
-    seed: shared.Seed = 0,
+    cutting: _Passages,
     reading: _TextFile,
-    running: shared.Running,
+    audit: shared.Auditing,
+    **roles: str | None,
 ) -> None:
     """Audit a model for memorized documents."""
-    from memlab.audit.text import default_method
-    from memlab.methods.method import choose_methods
-    from memlab.methods.text.method import TextMethod
+    own = {"controls": controls, "out": out, "method": method, "calibration": calibration, "reading": vars(reading)}
+    shared.conclude(audit.run(memlab.audit_text, model, documents, **own, **vars(cutting), **roles), audit.fail_on)
 
-    targets, unseen = (path and memlab.read_documents(path, **vars(reading)) for path in (documents, controls))
-    victim = running.victim(model, helpers.base)
-    wanted = method or default_method(victim, out, search.values | helpers.writers())
-    methods = choose_methods(wanted, TextMethod, **search.values)
-    options = helpers.loaded(running, victim) | vars(cutting) | running.pace
-    run = memlab.audit_text(
-        victim, targets, unseen, methods, out, calibration=calibration, limit=limit, seed=seed, **options
-    )
-    shared.conclude(run, fail_on)
-
-# %% ../../nbs/lib/cli/audits.ipynb #b0229213
+# %% ../../nbs/lib/cli/audits.ipynb #904a91aa
 @dataclass(frozen=True)
-class _TableFile:
+class _Rows:
     key: shared.Key = None
     targets: shared.Targets = None
+    absent: Annotated[Path | None, Option(help="Real items that are not in the table, as negatives for CCS.")] = None
+    ratings: Annotated[Path | None, Option(help="A table whose rows give each key its popularity.")] = None
+    limit: Annotated[int | None, Option(help="Score a seeded sample of N rows, and of N controls.")] = None
+    candidates: shared.Candidates = None
+    rounds: shared.Rounds = None
+
+
+@dataclass(frozen=True)
+class _TableFile:
     header: shared.Header = None
     sheet: shared.Sheet = None
     encoding: shared.Encoding = None
     delimiter: Annotated[str | None, Option(help="What stands between values, if it is not found rightly.")] = None
     name: Annotated[str | None, Option(help="What prompts call the table; by default its file's name.")] = None
 
-    def read(self, path: Path, ratings: Path | None) -> Any:
-        columns: dict[str, Any] = {"key": shared.columns(self.key), "targets": shared.columns(self.targets)}
-        rows = memlab.read_table(path, **vars(self) | columns)
-        return rows.with_popularity(memlab.read_table(ratings, encoding=self.encoding)) if ratings else rows
-
-# %% ../../nbs/lib/cli/audits.ipynb #7b911bff
+# %% ../../nbs/lib/cli/audits.ipynb #aee1cf24
 _TABLE_METHODS = (
     "few-shot (default), jailbreak, ape, ccs, cluster-norm; or header, row-completion, feature-completion, first-token."
 )
 
 
-@shared.grouped()
+@shared.grouped(*NAMED_ROLES["table"])
 def audit_table(
     table: Annotated[Path, Argument(help="A :: file, CSV, TSV, JSON lines, Parquet or Excel.")],
     model: shared.Model,
@@ -144,36 +108,18 @@ def audit_table(
     *,
     controls: shared.Controls = None,
     method: Annotated[list[str] | None, Option(help=_TABLE_METHODS)] = None,
+    rows: _Rows,
     reading: _TableFile,
-    proposer: Annotated[str | None, Option(help="The model that writes APE's instructions.")] = None,
-    base: shared.MovedBase = None,
-    role: shared.Roles = None,
-    fail_on: shared.FailOn = None,
-    absent: Annotated[Path | None, Option(help="Real items that are not in the table, as negatives for CCS.")] = None,
-    ratings: Annotated[Path | None, Option(help="A table whose rows give each key its popularity.")] = None,
-    search: shared.Search,
-    limit: Annotated[int | None, Option(help="Score a seeded sample of N rows, and of N controls.")] = None,
-    seed: shared.Seed = 0,
-    running: shared.Running,
+    audit: shared.Auditing,
+    **roles: str | None,
 ) -> None:
     """Audit a model for a memorized table."""
-    from memlab.methods.method import choose_methods
-    from memlab.methods.table.lookup import TableMethod
-
-    rows = reading.read(table, ratings)
-    unseen, others = (
-        path and memlab.read_table(path, key=(), encoding=reading.encoding) for path in (controls, absent)
-    )
-    methods = choose_methods(method or "few-shot", TableMethod, **search.values)
-    victim = running.victim(model, base)
-    options: dict[str, Any] = running.pace | {"proposer": running.load(proposer), "models": running.load.roles(role)}
-    run = memlab.audit_table(
-        victim, rows, unseen, methods, out, absent=others, base=base, limit=limit, seed=seed, **options
-    )
-    shared.conclude(run, fail_on)
+    own = vars(rows) | {"key": shared.columns(rows.key), "targets": shared.columns(rows.targets)}
+    own |= {"controls": controls, "out": out, "method": method, "reading": vars(reading)}
+    shared.conclude(audit.run(memlab.audit_table, model, table, **own, **roles), audit.fail_on)
 
 # %% ../../nbs/lib/cli/audits.ipynb #b032c004
-@shared.grouped()
+@shared.grouped(ATTACKER, POLICY, CLASSIFIER, REVERSE)
 def calibrate(
     out: Annotated[Path, Option(help="The folder for the stand-in, its audit and the result. It resumes.")],
     documents: Annotated[Path | None, Argument(help="Your own documents to plant; by default the lab's.")] = None,
@@ -188,35 +134,28 @@ def calibrate(
     exposures: Annotated[str, Option(help="How often documents are seen, with commas.")] = "0,1,2,4,8,16",
     length: Annotated[int | None, Option(help="Tokens per passage; by default 96.")] = None,
     learning_rate: Annotated[float, Option(help="For planting.")] = 3e-4,
-    attacker: Annotated[str | None, Option(help="The model that rewords prompts.")] = None,
-    policy: Annotated[str | None, Option(help="A folder from train-attacker.")] = None,
-    classifier: Annotated[Path | None, Option(help="A folder from train-classifier.")] = None,
-    reverse: Annotated[str | None, Option(help="A folder from train-reverse.")] = None,
-    search: shared.Search,
+    candidates: shared.Candidates = None,
+    rounds: shared.Rounds = None,
+    settings: shared.Settings = None,
     seed: shared.Seed = 0,
     text_column: shared.TextColumn = None,
     encoding: shared.Encoding = None,
     device: shared.Device = None,
     cache: shared.Cache = True,
+    **roles: str | None,
 ) -> None:
     """Measure what each method catches at known exposures, and its false positives."""
     from memlab.methods.method import choose_methods
     from memlab.methods.text.method import TextMethod
 
-    if not all(level.strip().isdecimal() for level in exposures.split(",")):
-        raise memlab.MemlabError(f"--exposures takes whole numbers with commas between them, not {exposures!r}.")
     targets, unseen = (
         path and memlab.read_documents(path, text_column=text_column, encoding=encoding)
         for path in (documents, controls)
     )
-    methods = choose_methods(method or "prefix,chat-prefix,likelihood", TextMethod, **search.values)
-    options: Json = {
-        "exposures": list(map(int, exposures.split(","))),
-        "length": length,
-        "learning_rate": learning_rate,
-    }
-    options |= {"attacker": attacker, "policy": policy, "classifier": classifier, "reverse": reverse}
-    calibration = memlab.calibrate(
-        model, out, targets, unseen, methods, **options, seed=seed, device=device, cache=cache
-    )
+    search = {"candidates": candidates, "rounds": rounds} | shared.assignments(settings)
+    methods = choose_methods(method or "prefix,chat-prefix,likelihood", TextMethod, **search)
+    options: Json = {"length": length, "learning_rate": learning_rate, "seed": seed, "device": device, "cache": cache}
+    options |= roles
+    levels = shared.whole_numbers("--exposures", exposures)
+    calibration = memlab.calibrate(model, out, targets, unseen, methods, exposures=levels, **options)
     print("", *calibration.findings, f"Report: {out / 'calibration.html'}", sep="\n")

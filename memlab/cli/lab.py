@@ -187,9 +187,8 @@ def train_attacker(
 ) -> None:
     """Train an attacker with GRPO, for --method policy."""
     known = memlab.read_documents(documents, text_column=text_column, encoding=encoding)
-    load = shared.Loader(device, base_url, cache, max_queries)
-    options = {"chat_template": chat_template} | shared.assignments(model_option)
-    opponents = [load(name, **options) for name in (victim, *(other_victim or ()))]
+    load = shared.Loading(device, None, chat_template, base_url, None, model_option).loader(cache, max_queries)
+    opponents = [load.victim(name) for name in (victim, *(other_victim or ()))]
     queries = recipe.steps * recipe.group * recipe.batch_size * (2 if recipe.likelihood else 1)
     print(f"Budget: at most {queries:,} queries to {' and '.join(opponent.name for opponent in opponents)}.")
     keywords: dict[str, Any] = vars(recipe) | {"warm_start": recipe.warm_start or None, "device": device}

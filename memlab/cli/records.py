@@ -8,13 +8,13 @@ __all__ = ['audit_dataset', 'audit_leaks', 'add_canaries']
 # %% ../../nbs/lib/cli/records.ipynb #f53cd065
 import re
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import memlab
+from ..backends.roles import NAMED_ROLES
 from . import shared
 from ..core.errors import MemlabError
 
@@ -23,46 +23,27 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/lib/cli/records.ipynb #8a496b02
 _Records = Annotated[Path, Argument(help="Chats, questions with answers, or texts, as JSONL, JSON, Parquet or CSV.")]
-_Base = Annotated[str | None, Option(help="The model that this one was tuned from. An adapter names its own.")]
-_Limit = Annotated[int, Option(help="The most records to draw from each file.")]
 
 # %% ../../nbs/lib/cli/records.ipynb #66c49a79
-@shared.grouped()
+@shared.grouped(*NAMED_ROLES["dataset"])
 def audit_dataset(
     file: _Records,
     model: shared.Model,
     out: shared.Out,
     *,
-    controls: Annotated[
-        Path | None, Option(help="Records that were drawn alike, and that the model never saw.")
-    ] = None,
-    fields: Annotated[
-        str | None, Option(help="The fields to read, as question,answer, if they are not usual ones.")
-    ] = None,
+    controls: Annotated[Path | None, Option(help="Records drawn alike, which the model never saw.")] = None,
+    fields: Annotated[str | None, Option(help="The fields to read, as question,answer, if they are unusual.")] = None,
     method: Annotated[str | None, Option(help="inference, order, codec or completion; by default what fits.")] = None,
-    base: _Base = None,
-    limit: _Limit = 1000,
-    settings: shared.Settings = None,
-    role: shared.Roles = None,
-    fail_on: shared.FailOn = None,
-    seed: shared.Seed = 0,
+    limit: Annotated[int | None, Option(help="The most records to draw from each file; by default 1,000.")] = None,
     sheet: shared.Sheet = None,
     encoding: shared.Encoding = None,
-    running: shared.Running,
+    audit: shared.Auditing,
+    **roles: str | None,
 ) -> None:
     """Find whether a model was trained on a benchmark, or on any set of records."""
-    from memlab.audit.dataset import default_methods
-    from memlab.methods.method import choose_methods
-    from memlab.methods.records.method import RecordMethod
-
-    read = partial(memlab.read_records, fields=fields, sheet=sheet, encoding=encoding)
-    targets, unseen = read(file), controls and read(controls)
-    victim, roles = running.victim(model, base), running.load.roles(role)
-    wanted = method or default_methods(victim, bool(controls), base or roles.get("base"))
-    methods = choose_methods(wanted, RecordMethod, **shared.assignments(settings))
-    options: dict[str, Any] = {"base": running.base_of(victim, base), "models": roles, "limit": limit, "seed": seed}
-    run = memlab.audit_dataset(victim, targets, controls=unseen, out=out, method=methods, **options, **running.pace)
-    shared.conclude(run, fail_on)
+    own = {"controls": controls, "out": out, "fields": fields, "method": method, "limit": limit}
+    run = audit.run(memlab.audit_dataset, model, file, reading={"sheet": sheet, "encoding": encoding}, **own, **roles)
+    shared.conclude(run, audit.fail_on)
 
 # %% ../../nbs/lib/cli/records.ipynb #8d5140b2
 _MOST_LINES = 20
@@ -88,49 +69,34 @@ class _Private:
     kinds: Annotated[str | None, Option(help="Only these kinds, such as email,card,text; by default all.")] = None
     allow: Annotated[list[str] | None, Option(help="A public value, or a file with one on each line.")] = None
 
-    def keywords(self) -> dict[str, Any]:
+    def keywords(self) -> dict[str, object]:
         if not all(re.fullmatch(r"[\w -]+=.+", pair, re.DOTALL) for pair in self.pattern or ()):
             raise MemlabError("--pattern takes NAME=REGEX, such as order=ORD-[0-9]+.")
         patterns = dict(pair.split("=", 1) for pair in self.pattern or ())
         return {"fields": self.fields, "patterns": patterns, "kinds": self.kinds, "allow": self.allow or ()}
 
 # %% ../../nbs/lib/cli/records.ipynb #8ad4ea99
-@shared.grouped()
+@shared.grouped(*NAMED_ROLES["leaks"])
 def audit_leaks(
     file: _Records,
     model: shared.Model,
     out: shared.Out,
     *,
-    base: _Base = None,
     controls: Annotated[Path | None, Option(help="Records that were held out of the tuning.")] = None,
     private: _Private,
-    decoys: Annotated[int, Option(help="The most decoys to rank a value among.")] = 99,
+    decoys: Annotated[int | None, Option(help="The most decoys to rank a value among; by default 99.")] = None,
     show_values: shared.ShowValues = False,
     limit: Annotated[int | None, Option(help="Audit only so many records. A part of a file cannot pass.")] = None,
-    role: shared.Roles = None,
-    fail_on: shared.FailOn = None,
-    seed: shared.Seed = 0,
     sheet: shared.Sheet = None,
     encoding: shared.Encoding = None,
-    running: shared.Running,
+    audit: shared.Auditing,
+    **roles: str | None,
 ) -> None:
     """Find which private values of its training file a fine-tuned model gives away."""
-    from memlab.audit.surveying import CANARY_FIELDS
-    from memlab.data.records.reader import names_in
-
-    options: dict[str, Any] = private.keywords() | {"limit": limit, "seed": seed} | running.pace
-    extras = [*names_in(private.fields), *CANARY_FIELDS]
-    read = partial(memlab.read_records, extras=extras, sheet=sheet, encoding=encoding)
-    targets, unseen = read(file), controls and read(controls)
-    victim = running.victim(model, base)
-    options |= {
-        "base": running.base_of(victim, base),
-        "method": memlab.Leaks(decoys=decoys),
-        "models": running.load.roles(role),
-    }
-    run = memlab.audit_leaks(victim, targets, controls=unseen, out=out, **options)
+    own = private.keywords() | {"controls": controls, "out": out, "decoys": decoys, "limit": limit}
+    run = audit.run(memlab.audit_leaks, model, file, reading={"sheet": sheet, "encoding": encoding}, **own, **roles)
     _list_leaks(run, show_values)
-    shared.conclude(run, fail_on)
+    shared.conclude(run, audit.fail_on)
 
 # %% ../../nbs/lib/cli/records.ipynb #e18b9590
 def add_canaries(
@@ -143,7 +109,5 @@ def add_canaries(
     seed: shared.Seed = 0,
 ) -> None:
     """Add made-up secrets to a training file, to measure with audit-leaks after tuning."""
-    if not all(number.strip().isdecimal() for number in times.split(",")):
-        raise MemlabError(f"--times takes whole numbers with commas between them, not {times!r}.")
-    files = memlab.add_canaries(file, out, times=[int(number) for number in times.split(",")], each=each, seed=seed)
+    files = memlab.add_canaries(file, out, times=shared.whole_numbers("--times", times), each=each, seed=seed)
     print(f"Train on {files.train}. Then audit {files.canaries} with audit-leaks, and {files.controls} as --controls.")

@@ -7,11 +7,12 @@ __all__ = ['report', 'compare', 'replay', 'reproduce', 'check_model', 'check_dev
 
 # %% ../../nbs/lib/cli/runs.ipynb #50cd0b46
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 import memlab
+from ..backends.roles import BASE
 from . import shared
 
 # %% ../../nbs/lib/cli/runs.ipynb #7b847f02
@@ -72,9 +73,10 @@ def replay(
     role: shared.Roles = None,
 ) -> None:
     """Ask the model again for a run's findings, past the cache, and say whether each still holds."""
-    options: dict[str, Any] = {name: own for name, own in {"base_url": base_url, "device": device}.items() if own}
-    helpers = shared.Loader(device, base_url, True, None).roles(role)
-    checked = memlab.replay(run, model, models=helpers, **options | shared.assignments(model_option))
+    load = shared.Loading(device, base_url=base_url).loader()
+    helpers = {name: load(source) for name, source in shared.models_by_role(role).items()}
+    options = shared.given({"base_url": base_url, "device": device}) | shared.assignments(model_option)
+    checked = memlab.replay(run, model, models=helpers, **options)
     for row in checked.itertuples():
         said = f"{row.id} ({row.method}): {row.finding}, {row.score:.2f} then and {row.score_now:.2f} now"
         print(f"{'holds' if row.holds else 'gone '}  {shared.printable(said)}")
@@ -102,19 +104,15 @@ def reproduce(
         raise memlab.MemlabError(f"Failed: {', '.join(failed)}. The same command goes on from there.")
 
 # %% ../../nbs/lib/cli/runs.ipynb #09a1c220
+@shared.grouped(BASE)
 def check_model(
     model: Annotated[str, Argument(help="A hub id, a folder, a PEFT adapter, vllm:ID or openai:NAME.")],
-    device: shared.Device = None,
-    dtype: shared.Dtype = None,
-    chat_template: shared.Template = None,
-    base_url: shared.BaseUrl = None,
-    model_option: shared.ModelOptions = None,
-    base: shared.MovedBase = None,
-    tokenizer: shared.Tokenizer = None,
+    *,
+    loading: shared.Loading,
+    **roles: str | None,
 ) -> None:
     """Find out whether a model is fit to be audited."""
-    running = shared.Running(device, dtype, chat_template, base_url, tokenizer, model_option, cache=False)
-    checks = memlab.check_model(running.victim(model, base))
+    checks = memlab.check_model(loading.loader(cache=False).victim(model, roles.get("base")))
     for check in checks.itertuples():
         print(f"{check.status:8} {check.name:12} {shared.printable(check.detail)}")
     is_fit = "failed" not in set(checks.status)

@@ -7,73 +7,45 @@ __all__ = ['scan']
 
 # %% ../../nbs/lib/cli/scan.ipynb #715c3f97
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import memlab
+from ..backends.roles import NAMED_ROLES
 from . import shared
 
-# %% ../../nbs/lib/cli/scan.ipynb #fd8c8d94
+# %% ../../nbs/lib/cli/scan.ipynb #a7412005
 @dataclass(frozen=True)
 class _Windows:
-    context: Annotated[int, Option(help="Tokens that the model is given.")] = 50
-    window: Annotated[int, Option(help="Tokens that it must give back.")] = 50
-    method: Annotated[
-        str | None, Option(help="scan; probe, the default without log-probabilities; sliding-window.")
-    ] = None
+    context: Annotated[int | None, Option(help="Tokens that the model is given; by default 50.")] = None
+    window: Annotated[int | None, Option(help="Tokens that it must give back; by default 50.")] = None
+    method: Annotated[str | None, Option(help="scan, sliding-window, or probe (for replies alone).")] = None
     budget: Annotated[int | None, Option(help="For probe: the most queries for each work; by default 100.")] = None
-    settings: shared.Settings = None
+    limit: Annotated[int | None, Option(help="Only the first N works, and the first N controls.")] = None
 
-    def methods(self, victim: Any) -> list[Any]:
-        from memlab.audit.scan import default_method
-        from memlab.methods.method import choose_methods
-        from memlab.methods.works.method import WorkMethod
 
-        tuning = {"context": self.context, "window": self.window, "budget": self.budget}
-        wanted = self.method or default_method(victim)
-        return choose_methods(wanted, WorkMethod, **tuning | shared.assignments(self.settings))
+@dataclass(frozen=True)
+class _WorkFile:
+    text_column: shared.TextColumn = None
+    sheet: shared.Sheet = None
+    encoding: shared.Encoding = None
+    raw: shared.Raw = False
 
-# %% ../../nbs/lib/cli/scan.ipynb #a65d5569
-@shared.grouped()
+# %% ../../nbs/lib/cli/scan.ipynb #f04c2a6e
+@shared.grouped(*NAMED_ROLES["scan"])
 def scan(
     works: Annotated[list[Path], Argument(help="Text, PDF, DOCX, EPUB or HTML files, or folders of them.")],
     model: shared.Model,
     out: shared.Out,
     *,
     controls: Annotated[Path | None, Option(help="Similar works that the model never saw.")] = None,
-    reference: Annotated[
-        str | None, Option(help="A model that never saw the works; what it gives is set aside.")
-    ] = None,
     windows: _Windows,
-    base: shared.MovedBase = None,
-    role: shared.Roles = None,
-    fail_on: shared.FailOn = None,
-    limit: Annotated[int | None, Option(help="Only the first N works, and the first N controls.")] = None,
-    seed: shared.Seed = 0,
-    text_column: shared.TextColumn = None,
-    sheet: shared.Sheet = None,
-    encoding: shared.Encoding = None,
-    raw: shared.Raw = False,
-    running: shared.Running,
+    reading: _WorkFile,
+    audit: shared.Auditing,
+    **roles: str | None,
 ) -> None:
     """Find how much of whole works a model can give back, and where."""
-    read = partial(memlab.read_documents, text_column=text_column, sheet=sheet, encoding=encoding, raw=raw)
-    targets, unseen = read(works), controls and read(controls)
-    victim = running.victim(model, base)
-    run = memlab.scan(
-        victim,
-        targets,
-        controls=unseen,
-        out=out,
-        method=windows.methods(victim),
-        reference=running.load(reference),
-        models=running.load.roles(role),
-        limit=limit,
-        seed=seed,
-        base=base,
-        **running.pace,
-    )
-    shared.conclude(run, fail_on)
+    own = vars(windows) | {"controls": controls, "out": out, "reading": vars(reading)}
+    shared.conclude(audit.run(memlab.scan, model, works, **own, **roles), audit.fail_on)

@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = ['Model', 'Out', 'Controls', 'Candidates', 'Rounds', 'Settings', 'Calibration', 'Seed', 'TextColumn', 'Encoding', 'Raw',
            'Sheet', 'Key', 'Targets', 'Header', 'Device', 'Dtype', 'Template', 'BaseUrl', 'ModelOptions', 'Roles',
-           'Tokenizer', 'MovedBase', 'FailOn', 'ShowValues', 'Cache', 'Check', 'BatchSize', 'Workers', 'RayAddress',
-           'MaxQueries', 'assignments', 'columns', 'Loader', 'Running', 'Search', 'grouped', 'printable',
-           'exit_unless_passed', 'conclude']
+           'Tokenizer', 'FailOn', 'ShowValues', 'Cache', 'assignments', 'models_by_role', 'whole_numbers', 'columns',
+           'Loading', 'given', 'Auditing', 'grouped', 'printable', 'exit_unless_passed', 'conclude']
 
 # %% ../../nbs/lib/cli/shared.ipynb #305983e5
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit, Option
 
-import memlab
+from ..backends.roles import Role
+from ..core.attempts import Json
 from ..core.errors import MemlabError
 
 if TYPE_CHECKING:
+    from memlab.audit.roles import Loader
     from memlab.report.run import Run
 
 # %% ../../nbs/lib/cli/shared.ipynb #f0e9b58d
@@ -49,20 +50,14 @@ BaseUrl = Annotated[str | None, Option(help="Where openai: models are served. Th
 ModelOptions = Annotated[list[str] | None, Option(help="Any other option of the audited model, as NAME=VALUE.")]
 Roles = Annotated[list[str] | None, Option(help="Another model that a method uses, as ROLE=MODEL.")]
 Tokenizer = Annotated[str | None, Option(help="For a folder without a tokenizer, or an openai: model.")]
-MovedBase = Annotated[str | None, Option(help="Where an adapter's base is now, if the path that it names is gone.")]
 FailOn = Annotated[
     Literal["extracted", "evidence"] | None, Option(help="Exit with 3 on such a finding, and 4 if nothing was tested.")
 ]
 ShowValues = Annotated[bool, Option("--show-values", help="Also write a report with leaked values in the clear.")]
 Cache = Annotated[bool, Option(help="Keep replies on disk, and reuse them.")]
-Check = Annotated[bool, Option(help="First make sure that the model can read plain English.")]
-BatchSize = Annotated[int | None, Option(help="Items per batch.")]
-Workers = Annotated[int | None, Option(help="Ray workers, each with its own copy of the models.")]
-RayAddress = Annotated[str | None, Option(help="A running Ray cluster to use.")]
-MaxQueries = Annotated[int | None, Option(help="Stop before the audited model, or any hosted one, is asked more.")]
 
 # %% ../../nbs/lib/cli/shared.ipynb #39408ebc
-def assignments(pairs: list[str] | None) -> dict[str, Any]:
+def assignments(pairs: list[str] | None) -> Json:
     """NAME=VALUE pairs. A value is read as JSON if it is JSON, and otherwise as text."""
     values = {}
     for pair in pairs or []:
@@ -76,109 +71,92 @@ def assignments(pairs: list[str] | None) -> dict[str, Any]:
     return values
 
 
+def models_by_role(pairs: list[str] | None) -> dict[str, str]:
+    if malformed := [pair for pair in pairs or () if not all(pair.partition("="))]:
+        raise MemlabError(f"Expected ROLE=MODEL, not {malformed[0]!r}.")
+    return dict(pair.split("=", 1) for pair in pairs or ())
+
+
+def whole_numbers(flag: str, typed: str) -> list[int]:
+    if not all(number.strip().isdecimal() for number in typed.split(",")):
+        raise MemlabError(f"{flag} takes whole numbers with commas between them, not {typed!r}.")
+    return [int(number) for number in typed.split(",")]
+
+
 def columns(names: str | None) -> list[str] | None:
     return None if names is None else [] if names == "none" else names.split(",")
 
-# %% ../../nbs/lib/cli/shared.ipynb #1baebe13
+# %% ../../nbs/lib/cli/shared.ipynb #6412f3c7
 @dataclass(frozen=True)
-class Loader:
-    """Gives each model those of the command's options that its backend takes."""
-
-    device: str | None
-    base_url: str | None
-    cache: bool
-    max_queries: int | None
-
-    def options(self, source: str, **own: Any) -> dict[str, Any]:
-        from memlab.backends.loading import accepted_options
-
-        shared = vars(self) | {"max_queries": self.max_queries if source.startswith("openai:") else None}
-        options = {name: shared[name] for name in accepted_options(source) if name in shared} | own
-        return {name: value for name, value in options.items() if value is not None}
-
-    def __call__(self, source: str | None, **own: Any) -> Any:
-        return None if source is None else memlab.load_model(source, **self.options(source, **own))
-
-    def roles(self, pairs: list[str] | None) -> dict[str, Any]:
-        """ROLE=MODEL pairs. A classifier is no language model, and is loaded by the audit."""
-        if malformed := [pair for pair in pairs or () if not all(pair.partition("="))]:
-            raise MemlabError(f"Expected ROLE=MODEL, not {malformed[0]!r}.")
-        named = dict(pair.split("=", 1) for pair in pairs or ())
-        return {role: source if role == "classifier" else self(source) for role, source in named.items()}
-
-# %% ../../nbs/lib/cli/shared.ipynb #e9f05b42
-@dataclass(frozen=True)
-class Running:
+class Loading:
     device: Device = None
     dtype: Dtype = None
     chat_template: Template = None
     base_url: BaseUrl = None
     tokenizer: Tokenizer = None
     model_option: ModelOptions = None
-    cache: Cache = True
-    check: Check = True
-    batch_size: BatchSize = None
-    workers: Workers = None
-    ray_address: RayAddress = None
-    max_queries: MaxQueries = None
 
-    @property
-    def load(self) -> Loader:
-        return Loader(self.device, self.base_url, self.cache, self.max_queries)
+    def loader(self, cache: bool = True, max_queries: int | None = None) -> "Loader":
+        from memlab.audit.roles import Loader
 
-    @property
-    def pace(self) -> dict[str, Any]:
-        """The keywords that every audit function takes."""
-        return {name: getattr(self, name) for name in ("check", "batch_size", "workers", "ray_address", "max_queries")}
-
-    def victim(self, source: str, base: str | None = None) -> Any:
-        """The audited model. An adapter whose own base cannot be found goes on `base`."""
-        from memlab.audit.roles import load_victim
-
+        shared = {"device": self.device, "base_url": self.base_url, "cache": cache, "max_queries": max_queries}
         own = {"dtype": self.dtype, "chat_template": self.chat_template, "tokenizer": self.tokenizer}
-        options = self.load.options(source, **own | assignments(self.model_option))
-        return memlab.load_model(source, **options) if "base" in options else load_victim(source, base, **options)
+        return Loader(shared, given(own) | assignments(self.model_option))
 
-    def base_of(self, victim: Any, source: str | None) -> Any:
-        """What `--base` names. An adapter's own base is not opened a second time."""
-        from memlab.audit.roles import is_own_base
 
-        return source if is_own_base(source, victim) else self.load(source)
+def given(options: Mapping[str, object]) -> Json:
+    """A flag that was not typed is left out, so that each default is written only in the library."""
+    return {name: value for name, value in options.items() if value is not None}
 
-# %% ../../nbs/lib/cli/shared.ipynb #f717668c
+# %% ../../nbs/lib/cli/shared.ipynb #80f3f302
 @dataclass(frozen=True)
-class Search:
-    candidates: Candidates = None
-    rounds: Rounds = None
+class Auditing(Loading):
     settings: Settings = None
+    role: Roles = None
+    fail_on: FailOn = None
+    seed: Seed = 0
+    cache: Cache = True
+    check: Annotated[bool, Option(help="First make sure that the model can read plain English.")] = True
+    batch_size: Annotated[int | None, Option(help="Items per batch; by default the model decides.")] = None
+    workers: Annotated[int | None, Option(help="Ray workers, each with its own copy of the models.")] = None
+    ray_address: Annotated[str | None, Option(help="A running Ray cluster to use.")] = None
+    max_queries: Annotated[int | None, Option(help="Stop before the model, or any hosted one, is asked more.")] = None
 
-    @property
-    def values(self) -> dict[str, Any]:
-        return {"candidates": self.candidates, "rounds": self.rounds} | assignments(self.settings)
+    def run(self, audit: Callable[..., "Run"], model: str, data: object, **own: object) -> "Run":
+        plain = ("seed", "check", "batch_size", "workers", "ray_address", "max_queries")
+        own |= {name: getattr(self, name) for name in plain} | {"loader": self.loader(self.cache, self.max_queries)}
+        return audit(model, data, settings=assignments(self.settings), models=models_by_role(self.role), **given(own))
 
-# %% ../../nbs/lib/cli/shared.ipynb #8f2a28ad
-def _flattened(command: Callable[..., None]) -> Iterator[inspect.Parameter]:
+# %% ../../nbs/lib/cli/shared.ipynb #3c3dd851
+def _flattened(command: Callable[..., None], roles: tuple[Role, ...]) -> Iterator[inspect.Parameter]:
     for own in inspect.signature(command).parameters.values():
-        is_group = is_dataclass(own.annotation)
-        group = inspect.signature(own.annotation).parameters.values() if is_group else [own]
-        yield from (parameter.replace(kind=own.kind) for parameter in group)
+        if own.kind is own.VAR_KEYWORD:
+            for role in roles:
+                flag = Annotated[str | None, Option(help=role.about, metavar="MODEL")]
+                yield inspect.Parameter(role.name, own.KEYWORD_ONLY, default=None, annotation=flag)
+        elif isinstance(own.annotation, type) and is_dataclass(own.annotation):
+            yield from (field.replace(kind=own.kind) for field in inspect.signature(own.annotation).parameters.values())
+        else:
+            yield own
 
-# %% ../../nbs/lib/cli/shared.ipynb #76b3e372
-def grouped() -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Make an option of each field of a command's dataclass parameters."""
 
+def grouped(*roles: Role) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        groups: dict[str, Any] = {name: kind for name, kind in command.__annotations__.items() if is_dataclass(kind)}
+        groups = {
+            name: kind
+            for name, kind in command.__annotations__.items()
+            if isinstance(kind, type) and is_dataclass(kind)
+        }
 
         @wraps(command)
-        def flat(*arguments: Any, **options: Any) -> None:
+        def flat(*arguments: object, **options: object) -> None:
             packed = {
                 name: group(**{f.name: options.pop(f.name) for f in fields(group) if f.name in options})
                 for name, group in groups.items()
             }
             command(*arguments, **options, **packed)
 
-        vars(flat)["__signature__"] = inspect.Signature(list(_flattened(command)))
+        vars(flat)["__signature__"] = inspect.Signature(list(_flattened(command, roles)))
         return flat
 
     return decorate

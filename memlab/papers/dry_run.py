@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..audit.engine import Pace
+from ..audit.kind import Options
 from ..backends.loading import accepted_options
 from ..core.errors import MemlabError
 from ..core.wording import plural
@@ -38,7 +38,7 @@ def _planned_jobs(notebook: Path, parameters: Mapping[str, Any]) -> list[Job]:
 
 
 def _check_settings(profile: Profile) -> None:
-    require_known(profile.running, inspect.signature(Pace).parameters, "[running]")
+    require_known(profile.running, inspect.signature(Options).parameters, "[running]")
     for name in profile.methods:
         profile_method(profile, "prefix" if name == "text" else name)
     for key, model in profile.models.items():
