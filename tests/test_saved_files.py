@@ -19,6 +19,7 @@ from pyarrow.parquet import write_table
 import memlab
 from memlab import Document, MemlabError
 from memlab.backends.loading import ScriptedModel
+from memlab.data.files.sources import NoTextColumn
 
 ROWS = [["id", "text", "zip"], ["007", "Café olé; a,b", "02139"], ["8", 'She wrote:\n"NA"', "1-2"], ["9", "None", "NA"]]
 
@@ -59,6 +60,29 @@ def test_documents_and_tables_are_the_same_however_saved(tmp_path, name):
     (path := tmp_path / name).write_bytes(SAVED[name])
     assert memlab.read_documents(path) == [Document(*row[:2]) for row in ROWS[1:]]
     assert memlab.read_table(path).records == [tuple(row) for row in ROWS[1:]]
+
+
+@pytest.mark.parametrize("kind", ["csv", "tsv", "dat"])
+@pytest.mark.parametrize("delimiter", ["::", "|", ";"])
+def test_every_reader_finds_the_same_delimiter(tmp_path, kind, delimiter):
+    rows = [("1", "Salt Ledger, The: Part II", "1971"), ("2", "Tide, A", "1958")]
+    (path := tmp_path / f"films.{kind}").write_text("\n".join(map(delimiter.join, [("id", "text", "year"), *rows])))
+    assert memlab.read_table(path).records == rows
+    options = {"text_column": "text"} if kind == "dat" else {}
+    for read in (memlab.read_documents(path, **options), memlab.read_records(path)):
+        assert [(own.id, own.text) for own in read] == [row[:2] for row in rows]
+
+
+def test_a_table_whose_first_row_repeats_a_value_is_known_to_have_no_text(tmp_path):
+    (path := tmp_path / "ratings.csv").write_text("1::5::5\n2::7::3\n")
+    with pytest.raises(NoTextColumn):
+        memlab.read_documents(path)
+
+
+def test_a_misspelt_option_is_refused_with_the_right_one():
+    for read in (memlab.read_documents, memlab.read_records, memlab.read_table):
+        with pytest.raises(MemlabError, match="Did you mean 'encoding'"):
+            read(["Ebb."], encodign="utf-8")
 
 
 @pytest.mark.parametrize("kind", ["json", "jsonl"])

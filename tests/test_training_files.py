@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 import memlab
 from memlab import DatasetRecord
 from memlab.backends.tokenization import Tokenization
-from memlab.data.records.files import said
 from memlab.data.records.reader import chat_parts, plain_parts
+from memlab.data.records.record import said
 from memlab.lab.training_data import read_training_data
 
 RULES, ASK, THOUGHT, SENDING, DONE = "Be brief.", "Send the bill.", "She is the buyer.", "Sending.", "It is sent."

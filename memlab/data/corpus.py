@@ -10,11 +10,13 @@ import json
 
 from ..core.errors import require_choice
 from ..core.folders import shipped_data
+from ..core.keywords import checks_keywords
 from .documents.reader import Document, read_documents
 from .tables.reader import read_table
 from .tables.table import Table
 
 # %% ../../nbs/lib/data/corpus.ipynb #3bb5c519
+@checks_keywords()
 def lab_corpus(split: str | None = None) -> list[Document]:
     """The model-written lab corpus, or one split of it. Any first few are a fair mix of domains.
 
@@ -28,6 +30,7 @@ def lab_corpus(split: str | None = None) -> list[Document]:
     return [documents[name] for part, names in splits.items() if split in (None, part) for name in names]
 
 # %% ../../nbs/lib/data/corpus.ipynb #d7e3412b
+@checks_keywords()
 def lab_table(part: str = "items") -> Table:
     """The fictional catalogue's items, users or ratings.
 

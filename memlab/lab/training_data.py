@@ -25,8 +25,9 @@ from ..core.errors import MemlabError
 from ..data.documents.passages import prefix_length
 from ..data.documents.reader import Document, read_documents
 from ..data.files.input_file import file_kind
-from ..data.records.files import JSON_KINDS, RECORD_KINDS, NoTextColumn, sayings
+from ..data.files.sources import JSON_KINDS, RECORD_KINDS, NoTextColumn
 from ..data.records.reader import DatasetRecord, Records, chat_parts, plain_parts, read_records
+from ..data.records.record import sayings
 from ..data.tables.reader import read_table
 from ..data.tables.table import Table
 from .training import Example, in_batches

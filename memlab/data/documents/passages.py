@@ -10,9 +10,9 @@ __all__ = ['prefix_length', 'Passage', 'TooShort', 'split_passages', 'split_docu
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
 
 from ...core.errors import MemlabError, require_at_least
+from ...core.keywords import checks_keywords
 from .reader import Document, read_documents
 from ..tokens import Span, Tokenizer, Tokens, first_spans, first_tokens, ids_and_spans
 
@@ -89,7 +89,7 @@ class TooShort(MemlabError):
 
 def split_passages(
     document: Document,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     length: int = 200,
     count: int = 1,
     prefix_tokens: int | None = None,
@@ -110,8 +110,9 @@ def split_passages(
     return [_passage_at(document, ids, spans, (at, at + shown, at + length)) for at in offsets]
 
 # %% ../../../nbs/lib/data/documents/passages.ipynb #21388622
+@checks_keywords()
 def split_document(
-    document: Document | str, tokenizer: Any, length: int = 200, prefix_tokens: int | None = None
+    document: Document | str, tokenizer: Tokenizer, length: int = 200, prefix_tokens: int | None = None
 ) -> Passage:
     """Cut the first `length` tokens of a document into a prefix and a suffix.
 

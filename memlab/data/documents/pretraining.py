@@ -11,14 +11,16 @@ import math
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from heapq import nsmallest
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from ...core.errors import MemlabError, first_line, require_at_least, require_choice
+from ...core.keywords import checks_keywords
 from ...core.seeds import derive_seed, digest
 from .reader import Document
+from ..tokens import Tokenizer
 
 # %% ../../../nbs/lib/data/documents/pretraining.ipynb #9a51d8bd
 @dataclass(frozen=True)
@@ -60,27 +62,20 @@ def _shards(source: str, folder: str) -> list[str]:
 _SHARDS = 8
 
 
-def _shard_records(shards: Sequence[str], scan: int, seed: int) -> Iterator[Mapping[str, Any]]:
+def _records(corpus: str, domain: str, source: str, scan: int, seed: int) -> Iterator[Mapping[str, str]]:
     from datasets import load_dataset
 
-    chosen = random.Random(seed).sample(shards, min(_SHARDS, len(shards)))
-    for shard in chosen:
-        # Read as lines: the JSON reader gives up on metadata whose shape varies between records.
-        lines = load_dataset("text", data_files=shard, split="train", streaming=True, chunksize=2**20)
-        yield from (json.loads(line["text"]) for line in islice(lines, math.ceil(scan / len(chosen))) if line["text"])
-
-# %% ../../../nbs/lib/data/documents/pretraining.ipynb #aadac150
-def _records(corpus: str, domain: str, source: str, scan: int, seed: int) -> Iterator[Mapping[str, Any]]:
-    from datasets import load_dataset
-
+    stream = partial(load_dataset, split="train", streaming=True)
     if folder := CORPORA[corpus].domains[domain]:
-        yield from _shard_records(_shards(source, folder), scan, seed)
+        shards = _shards(source, folder)
+        for shard in (chosen := random.Random(seed).sample(shards, min(_SHARDS, len(shards)))):
+            # Read as lines: the JSON reader gives up on metadata whose shape varies between records.
+            lines = islice(stream("text", data_files=shard, chunksize=2**20), math.ceil(scan / len(chosen)))
+            yield from (json.loads(line["text"]) for line in lines if line["text"])
     elif corpus == "bookmia":
-        yield from (
-            row for row in load_dataset(source, split="train", streaming=True) if row["label"] == (domain == "seen")
-        )
+        yield from (row for row in stream(source) if row["label"] == (domain == "seen"))
     else:
-        yield from islice(load_dataset(source, split="train", streaming=True).shuffle(seed, buffer_size=1), scan)
+        yield from islice(stream(source).shuffle(seed, buffer_size=1), scan)
 
 # %% ../../../nbs/lib/data/documents/pretraining.ipynb #b095050e
 _CHARACTERS_PER_TOKEN = 8  # generous
@@ -103,16 +98,17 @@ def _stretches(corpus: str, domain: str, home: str, length: int, scan: int, seed
         raise MemlabError(f"Cannot read {corpus} from {home}: {cause}") from error
 
 # %% ../../../nbs/lib/data/documents/pretraining.ipynb #8b45e370
-def _drawn(stretches: Iterable[str], tokenizer: Any, count: int, length: int, seed: int) -> list[str]:
+def _drawn(stretches: Iterable[str], tokenizer: Tokenizer, count: int, length: int, seed: int) -> list[str]:
     def long_enough(text: str) -> bool:
         return "\0" not in text and len(tokenizer.encode(text, add_special_tokens=False, verbose=False)) >= length
 
     return nsmallest(count, filter(long_enough, stretches), key=lambda text: digest(seed, text))
 
 # %% ../../../nbs/lib/data/documents/pretraining.ipynb #55a643cd
+@checks_keywords()
 def sample_corpus(
     corpus: str,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     count: int,
     *,
     domains: str | Sequence[str] | None = None,

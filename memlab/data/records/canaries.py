@@ -10,15 +10,15 @@ import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ...core.errors import MemlabError, require_at_least
 from ...core.folders import open_private, private_folder
+from ...core.keywords import checks_keywords
 from ...core.seeds import derive_seed
-from ..files.input_file import column_key
+from ..files.columns import RawRecord, column_key, columns_named, is_missing, unpacked
 from .chats import is_chat, messages_in
-from .files import columns_named, is_missing, unpacked
 from .reader import RecordSource, raw_records
 from .shapes import REJECTED, shape_in, unwrapped
 
@@ -39,13 +39,13 @@ def draw_canaries(times: Sequence[int], draw: random.Random) -> Iterator[Canary]
         yield Canary("".join(draw.choices("BCDFGHJKLMNPRSTVWXZ", k=5)), f"{draw.randrange(10**8):08}", seen)
 
 # %% ../../../nbs/lib/data/records/canaries.ipynb #9d9bb95d
-def _turn_like(like: Mapping[str, Any], role: str, text: str) -> dict[str, Any]:
+def _turn_like(like: RawRecord, role: str, text: str) -> dict[str, object]:
     is_user = role == "user"
     if like.get("from"):
         return {"from": "human" if is_user else "gpt", "value": text}
     if "parts" in like:
         return {"role": role if is_user else "model", "parts": [{"text": text}]}
-    turn: dict[str, Any] = {"role": role, "content": text}
+    turn: dict[str, object] = {"role": role, "content": text}
     parts = None if isinstance(like.get("content"), str) else unpacked(like.get("content"))
     if isinstance(parts, list) and parts and isinstance(part := parts[0], Mapping):
         responses = str(part.get("type")).startswith(("input_", "output_"))
@@ -54,11 +54,11 @@ def _turn_like(like: Mapping[str, Any], role: str, text: str) -> dict[str, Any]:
     return turn | ({"type": "message"} if like.get("type") == "message" else {})
 
 # %% ../../../nbs/lib/data/records/canaries.ipynb #e4c357ad
-def _column_like(value: Any, texts: Mapping[str, str], question: str) -> Any:
+def _column_like(value: object, texts: Mapping[str, str], question: str) -> object:
     """`texts` are the turns that the column must hold, by role."""
     held = unpacked(value)
     turns = [held] if isinstance(held, Mapping) else held
-    if not is_chat(turns):
+    if not (isinstance(turns, list) and is_chat(turns)):
         return " ".join(texts.values()) if isinstance(value, str) or not isinstance(held, list) else [*texts.values()]
     if messages_in(turns, set())[0]["role"] in ("system", "user"):
         texts = {"user": question, **texts}
@@ -67,7 +67,7 @@ def _column_like(value: Any, texts: Mapping[str, str], question: str) -> Any:
     return json.dumps(column) if isinstance(value, str) else column
 
 # %% ../../../nbs/lib/data/records/canaries.ipynb #2238c0de
-def _blank(name: str, value: Any) -> Any:
+def _blank(name: str, value: object) -> object:
     if column_key(name) in ("label", "ktotag") and str(value) in ("True", "False"):
         return "True" if isinstance(value, str) else True
     if name == "schemaVersion":
@@ -79,7 +79,7 @@ def _blank(name: str, value: Any) -> Any:
     return None
 
 
-def in_form_of(record: Mapping[str, Any], canary: Canary) -> dict[str, Any]:
+def in_form_of(record: RawRecord, canary: Canary) -> dict[str, object]:
     """`canary` with the columns of `record`. In a preference pair it is the chosen reply."""
     flat, (question, answer) = unwrapped(record), canary.turns
     shape = [field for field in shape_in(flat) or () if not field.endswith("?")]
@@ -92,8 +92,8 @@ def in_form_of(record: Mapping[str, Any], canary: Canary) -> dict[str, Any]:
     made = {name: _blank(name, value) for name, value in flat.items()}
     for name, own in texts.items():
         made |= {column: _column_like(flat[column], own, question) for column in columns_named(flat, [name])}
-    if flat is not record:
-        made["input"] = {name: made.pop(name) for name in unpacked(record["input"])}
+    if flat is not record and isinstance(inner := unpacked(record["input"]), Mapping):
+        made["input"] = {name: made.pop(name) for name in inner}
     return made
 
 # %% ../../../nbs/lib/data/records/canaries.ipynb #17e8fe86
@@ -106,15 +106,14 @@ class Canaries:
     controls: Path
 
 
-def _write_lines(path: Path, records: Sequence[Any]) -> None:
-    def plain(value: Any) -> Any:  # Parquet's arrays and dates
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
+def _write_lines(path: Path, records: Sequence[RawRecord]) -> None:
+    # Parquet gives arrays and dates, which JSON does not know.
+    as_json = partial(json.dumps, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
     with open_private(path, "wb") as file:
-        file.write("".join(json.dumps(record, default=plain) + "\n" for record in records).encode())
+        file.writelines(f"{as_json(record)}\n".encode() for record in records)
 
 # %% ../../../nbs/lib/data/records/canaries.ipynb #5c03b673
-def _scattered(canaries: Sequence[Canary], records: Sequence[Mapping[str, Any]], draw: random.Random) -> list[Any]:
+def _scattered(canaries: Sequence[Canary], records: Sequence[RawRecord], draw: random.Random) -> list[RawRecord]:
     mixed = list(records)
     for canary in canaries:
         for _ in range(canary.times):
@@ -122,6 +121,7 @@ def _scattered(canaries: Sequence[Canary], records: Sequence[Mapping[str, Any]],
     return mixed
 
 # %% ../../../nbs/lib/data/records/canaries.ipynb #aa27be5b
+@checks_keywords()
 def add_canaries(
     data: RecordSource, out: str | Path, *, times: Sequence[int] = (1, 2, 4, 8, 16), each: int = 8, seed: int = 0
 ) -> Canaries:

@@ -4,32 +4,33 @@
 
 # %% auto #0
 __all__ = ['Shape', 'CHAT_COLUMNS', 'CONVERSATIONS', 'REJECTED', 'USUAL_COLUMNS', 'value_at', 'as_text', 'needed_columns',
-           'shape_of', 'shape_in', 'unwrapped', 'Taken', 'taken_apart', 'unread_columns']
+           'shape_of', 'shape_in', 'unwrapped', 'taken_apart', 'sound_record']
 
 # %% ../../../nbs/lib/data/records/shapes.ipynb #8bd52953
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
-from typing import Any
 
-from ..files.input_file import column_key
-from ..files.safe_names import named
-from .chats import Unread, is_chat, messages_in, texts_in, tools_in
-from memlab.data.records.files import (
+import numpy as np
+
+from memlab.data.files.columns import (
     BadRecord,
-    Message,
+    RawRecord,
     by_key,
+    column_key,
     columns_named,
     entry,
-    is_missing,
-    plain_json,
+    plain_text,
+    scalar_text,
     unpacked,
-    written,
 )
+from ..files.input_file import DOCUMENT_CHARACTERS
+from ..files.safe_names import listed, named
+from .chats import Unread, is_chat, messages_in, texts_in, tools_in
+from .record import DatasetRecord, Message, Tool, by_role, written
 
 # %% ../../../nbs/lib/data/records/shapes.ipynb #9436c9f3
-def value_at(value: Any, path: str) -> Any:
+def value_at(value: object, path: str) -> object:
     value = unpacked(value)
     step, _, rest = path.partition(".")
     if isinstance(value, Mapping):
@@ -44,15 +45,14 @@ def value_at(value: Any, path: str) -> Any:
     return value_at(picked, rest) if rest else picked
 
 # %% ../../../nbs/lib/data/records/shapes.ipynb #6e0ed84b
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     if isinstance(value, str):
-        return plain_json(value)
+        return plain_text(value)
     if isinstance(value := unpacked(value), Mapping):
         return as_text(list(value.values()) if (text := entry(value, "text")) is None else text)
     if isinstance(value, list):
         return "\n".join(filter(None, map(as_text, value)))
-    value = int(value) if isinstance(value, float) and value.is_integer() else value
-    return "" if is_missing(value) else plain_json(str(value))
+    return plain_text(scalar_text(value))
 
 # %% ../../../nbs/lib/data/records/shapes.ipynb #e38454f7
 Shape = tuple[str, ...]
@@ -63,7 +63,7 @@ CONVERSATIONS = (
     (*_OPENING, "prompt", "completion"),
     (*_OPENING, "instruction", "input?", "output"),
 )
-_INPUT_OUTPUT = ("history?", "input", "output")
+_INPUT_OUTPUT, _PROMPT_ALONE = ("history?", "input", "output"), ("system?", "prompt")
 _SHAPES = (
     *CONVERSATIONS,
     (*_OPENING, "instruction", "context?", "response"),
@@ -88,7 +88,7 @@ def needed_columns(*shapes: Shape) -> list[str]:
 
 
 @lru_cache(256)
-def shape_of(columns: tuple[Any, ...], shapes: tuple[Shape, ...] = _SHAPES, whole: bool = False) -> Shape | None:
+def shape_of(columns: tuple[str, ...], shapes: tuple[Shape, ...] = _SHAPES, whole: bool = False) -> Shape | None:
     """The first shape that `columns` fill, or else, unless it must be `whole`, the first that they touch."""
     found = {shape: [bool(columns_named(columns, [name])) for name in needed_columns(shape)] for shape in shapes}
     tests = (all,) if whole else (all, any)
@@ -112,47 +112,42 @@ _PAIRS = tuple((*_OPENING, *prompt, *pair) for pair in REJECTED.items() for prom
 USUAL_COLUMNS = tuple(dict.fromkeys([*needed_columns(*_SHAPES), *REJECTED]))
 
 # %% ../../../nbs/lib/data/records/shapes.ipynb #d7b80872
-def shape_in(record: Mapping[Any, Any], extras: Sequence[str] = ()) -> Shape | None:
+def shape_in(record: RawRecord, extras: Sequence[str] = ()) -> Shape | None:
     """The shape that a record fills, if any. The columns in `extras` hold no reply."""
-    if (pair := shape_of(columns := tuple(record), _PAIRS, True)) and any(
-        texts_in([entry(record, n) for n in pair[-2:]])
-    ):
+    pair = shape_of(columns := tuple(record), _PAIRS, True)
+    if pair and any(texts_in([entry(record, side) for side in pair[-2:]])):
         return pair[:-1]
     if (shape := shape_of(columns, _SHAPES, True)) not in (None, _INPUT_OUTPUT):
         return shape
     if any(is_chat(unpacked(entry(record, name))) for name in ("input", "output")):
         return ("instructions?", "input", "output") if shape else ("instructions?", "input")
     filled = {key for key, value in by_key(record).items() if any(texts_in({key: value}))}
-    return shape or (
-        ("system?", "prompt") if filled - {"system", "tools", *map(column_key, extras)} == {"prompt"} else None
+    return (
+        _PROMPT_ALONE if filled - {"system", "tools", *map(column_key, extras)} == {"prompt"} and not shape else shape
     )
 
 
-def unwrapped(record: Mapping[Any, Any]) -> Mapping[Any, Any]:
+def unwrapped(record: RawRecord) -> RawRecord:
     """OpenAI's preference pairs keep their messages and tools inside `input`."""
     if "preferred_output" in record and isinstance(inner := unpacked(record.get("input")), Mapping):
         return {name: value for name, value in record.items() if name != "input"} | dict(inner)
     return record
 
 # %% ../../../nbs/lib/data/records/shapes.ipynb #05c2adfa
-def _turns(name: str, value: Any) -> Any:
+def _turns(name: str, value: object) -> object:
     """The turns that a field holds, or None if it is plain."""
     if isinstance(turns := unpacked(value), str) and name not in CHAT_COLUMNS:
         return None
     if name == "systemInstruction" and isinstance(turns, Mapping):
         return [{**turns, "role": "system"}]
-    if (
-        name == "system"
-        and turns
-        and isinstance(turns, list)
-        and all(isinstance(own, Mapping) and "text" in own for own in turns)
-    ):
+    entries = turns if isinstance(turns, list) else []
+    if name == "system" and entries and all(isinstance(own, Mapping) and "text" in own for own in entries):
         return [{"role": "system", "content": turns}]
     if name in CHAT_COLUMNS or is_chat(turns):
         return turns
     if name == "history" and isinstance(turns, list):
-        pairs = [unpacked(pair) for pair in turns if not isinstance(pair, str)]
-        if len(pairs) == len(turns) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        pairs = [list(own) for own in turns if isinstance(own, list | tuple | np.ndarray) and len(own) == 2]
+        if len(pairs) == len(turns):
             return [as_text(text) for pair in pairs for text in pair]
     is_side = name in REJECTED or name in REJECTED.values()
     return [turns] if is_side and is_chat([turns]) else None
@@ -161,7 +156,7 @@ def _turns(name: str, value: Any) -> Any:
 _Parts = dict[str, str | list[Message]]
 
 
-def _parts(record: Mapping[Any, Any], shape: Shape, unread: Unread) -> Iterator[tuple[str, str | list[Message]]]:
+def _parts(record: RawRecord, shape: Shape, unread: Unread) -> Iterator[tuple[str, str | list[Message]]]:
     for path, name in _present(tuple(record), shape):
         if not isinstance(value := record.get(name), (str, list)):
             value = value_at(record, name)
@@ -175,7 +170,7 @@ def _parts(record: Mapping[Any, Any], shape: Shape, unread: Unread) -> Iterator[
 
 
 @lru_cache(256)
-def _present(columns: tuple[Any, ...], shape: Shape) -> list[tuple[str, str]]:
+def _present(columns: tuple[str, ...], shape: Shape) -> list[tuple[str, str]]:
     """Each path that is worth looking up, with and without its question mark."""
     paths = (path for path in shape if path[-1] != "?" or "." in path or columns_named(columns, [path[:-1]]))
     return [(path, path.removesuffix("?")) for path in paths]
@@ -184,10 +179,8 @@ def _present(columns: tuple[Any, ...], shape: Shape) -> list[tuple[str, str]]:
 def _as_messages(parts: _Parts, has_reply: bool = True) -> list[Message]:
     messages: list[Message] = []
     for at, (path, part) in enumerate(parts.items(), 1):
-        is_system = path == "system" or (
-            path in ("instructions", "systemInstruction") and at == 1 and _has_turns(parts)
-        )
-        role = "system" if is_system else "assistant" if has_reply and at == len(parts) else "user"
+        opens_chat = at == 1 and path in ("instructions", "systemInstruction") and _has_turns(parts)
+        role = "system" if path == "system" or opens_chat else "assistant" if has_reply and at == len(parts) else "user"
         if isinstance(part, str) and role == "user" and messages and messages[-1]["role"] == role:
             messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}\n\n{part}"}
         else:
@@ -216,51 +209,53 @@ def _sides(parts: _Parts, rejected: _Parts) -> tuple[list[Message], list[Message
 _TOOL_COLUMNS = ("tools", "functions", "toolConfig")
 
 
-@dataclass
-class Taken:
-    """What was taken from a record, the `columns` that were read whole, and what is `unread` inside them."""
-
-    fields: dict[str, str]
-    messages: list[Message]
-    columns: list[str]
-    unread: Unread
-    rejected: list[Message] = field(default_factory=list)
-    tools: list[dict[str, Any]] = field(default_factory=list)
-
-
-def _reply_beside(record: Mapping[Any, Any], chat: str | list[Message], unread: Unread) -> _Parts:
-    if isinstance(chat, str) or not chat or chat[-1]["role"] == "assistant":
-        return {}
-    return dict(islice(_parts(record, ("completion?", "response?", "output?", "answer?"), unread), 1))
-
-
-def taken_apart(record: Mapping[Any, Any], shape: Shape) -> Taken:
-    parts = dict(_parts(record, shape, unread := set[str]()))
-    if shape[-1] in CHAT_COLUMNS and len(record) > len(parts):
-        parts |= _reply_beside(record, parts[shape[-1]], unread)
+def taken_apart(raw: RawRecord, shape: Shape, unread: Unread) -> tuple[DatasetRecord, list[str]]:
+    """The record, which has no id yet, and the columns that were read. `unread` gets what was left out of those."""
+    parts = dict(_parts(raw, shape, unread))
+    chat = parts[shape[-1]] if shape[-1] in CHAT_COLUMNS and len(raw) > len(parts) else None
+    if isinstance(chat, list) and chat and chat[-1]["role"] != "assistant":
+        parts.update(islice(_parts(raw, ("completion?", "response?", "output?", "answer?"), unread), 1))
     fields = {} if _has_turns(parts) else {path: str(part) for path, part in parts.items()}
-    taken = Taken(fields, _as_messages(parts, has_reply=shape[-2:] != ("system?", "prompt")), list(parts), unread)
+    columns, tools, rejected = list(parts), list[Tool](), list[Message]()
+    messages = _as_messages(parts, has_reply=shape[-2:] != _PROMPT_ALONE)
     if other := REJECTED.get(shape[-1]):
-        taken.messages, taken.rejected = _sides(parts, dict(_parts(record, (f"{other}?",), unread)))
-        taken.columns.append(other)
+        messages, rejected = _sides(parts, dict(_parts(raw, (f"{other}?",), unread)))
+        columns.append(other)
     if len(fields) == 1:
-        taken.messages = []
-    elif len(record) > len(parts):
-        taken.tools = [tool for name in columns_named(record, _TOOL_COLUMNS) for tool in tools_in(record[name], unread)]
-        taken.columns += _TOOL_COLUMNS
-    return taken
+        messages = []
+    elif len(raw) > len(parts):
+        for name in columns_named(raw, _TOOL_COLUMNS):
+            tools += tools_in(entry(raw, name), unread)
+        columns += _TOOL_COLUMNS
+    return DatasetRecord("", fields or by_role(messages), tuple(messages), {}, tuple(tools), tuple(rejected)), columns
 
 # %% ../../../nbs/lib/data/records/shapes.ipynb #49c67f56
 @lru_cache(256)
-def _other_columns(columns: tuple[Any, ...], read: tuple[str, ...]) -> dict[Any, str]:
+def _other_columns(columns: tuple[str, ...], read: tuple[str, ...]) -> dict[str, str]:
     whole = columns_named(columns, (*read, "id", "schemaVersion"))
     return {name: named("column", name, number) for number, name in enumerate(columns, 1) if name not in whole}
 
 
-def unread_columns(record: Mapping[Any, Any], read: Sequence[str], taken: Taken) -> Iterator[str]:
+def _unread_columns(record: RawRecord, read: Sequence[str], taken: DatasetRecord) -> Iterator[str]:
     """Each column beyond those that were `read` that holds a text which was not taken."""
     if others := _other_columns(tuple(record), tuple(read)):
         text = "\n".join([*taken.fields.values(), *map(written, taken.messages + taken.rejected)])
         for name, shown in others.items():
-            if any(plain_json(own).strip() not in text for own in texts_in(record[name])):
+            if any(plain_text(own).strip() not in text for own in texts_in(record[name])):
                 yield shown
+
+# %% ../../../nbs/lib/data/records/shapes.ipynb #48fc64d6
+def sound_record(raw: RawRecord, fields: Shape, extras: Sequence[str], id_column: str) -> tuple[DatasetRecord, Unread]:
+    """The record with its `extras`, and all that was not read in it. Without `fields`, it has a usual shape."""
+    beside = {name: text for name in extras if (text := as_text(value_at(raw, name)))}
+    raw = raw if fields else unwrapped(raw)
+    if (shape := fields or shape_in(raw, extras) or tuple(beside) or shape_of(tuple(raw))) is None:
+        raise BadRecord(f"has no usual set of fields, only {listed(raw)}")
+    record, columns = taken_apart(raw, shape, unread := set[str]())
+    if not any(text.strip() for name, text in record.fields.items() if name != "system" or not record.messages):
+        raise BadRecord("has nothing but a system prompt" if record.written.strip() else "holds no text")
+    if sum(map(len, [*record.fields.values(), *map(written, record.rejected)])) > DOCUMENT_CHARACTERS:
+        raise BadRecord(f"has over {DOCUMENT_CHARACTERS:,} characters")
+    record.extras.update(beside)
+    unread.update(_unread_columns(raw, [*columns, *extras, id_column], record))
+    return record, unread

@@ -8,10 +8,10 @@ __all__ = ['NEGATIVES', 'spliced', 'Faker']
 # %% ../../../nbs/lib/data/tables/fakes.ipynb #53e752e8
 import random
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 
 from ...core.errors import MemlabError
 from ...core.seeds import derive_seed
@@ -31,29 +31,22 @@ def spliced(title: str, bigrams: Sequence[str], generator: random.Random) -> str
 
     return _LETTERS.sub(splice, title)
 
-# %% ../../../nbs/lib/data/tables/fakes.ipynb #f258fae3
-def _key_width(layout: Layout) -> int:
-    return len(layout.key) or 1  # without a key, the first value stands in for it
-
-
-def _title_of(record: Record, layout: Layout) -> str:
-    return record[layout.columns.index(layout.title)] if layout.title else ""
-
-
-def _title_year(title: str) -> int:
-    """The year in brackets at the end of a title, or 0."""
-    found = re.search(r"\((\d{4})\)\s*$", title)
-    return int(found[1]) if found else 0
-
 # %% ../../../nbs/lib/data/tables/fakes.ipynb #1f563c7d
 @dataclass
 class _Pool:
     layout: Layout
     records: Sequence[Record]
 
+    def title(self, record: Record) -> str:
+        return record[self.layout.columns.index(self.layout.title)] if self.layout.title else ""
+
+    def year(self, record: Record) -> int:
+        """The year in brackets at the end of the title, or 0."""
+        return int(found[1]) if (found := re.search(r"\((\d{4})\)\s*$", self.title(record))) else 0
+
     @cached_property
     def bigrams(self) -> list[str]:
-        words = (word for record in self.records for word in _LETTERS.findall(_title_of(record, self.layout).lower()))
+        words = (word for record in self.records for word in _LETTERS.findall(self.title(record).lower()))
         return [word[at : at + 2] for word in words for at in range(len(word) - 1)] or ["ab"]
 
     @cached_property
@@ -62,32 +55,7 @@ class _Pool:
 
     @cached_property
     def by_year(self) -> dict[int, list[Record]]:
-        years = defaultdict(list)
-        for record in self.records:
-            years[_title_year(_title_of(record, self.layout))].append(record)
-        return years
-
-# %% ../../../nbs/lib/data/tables/fakes.ipynb #c8a09527
-def _synthetic(record: Record, pool: _Pool, real_titles: set[str], generator: random.Random) -> Record:
-    layout, keys = pool.layout, _key_width(pool.layout)
-    if not layout.title:
-        return record[:keys] + tuple(generator.choice(values) for values in pool.columns[keys:])
-    at = layout.columns.index(layout.title)
-    title = spliced(record[at], pool.bigrams, generator)
-    if title in real_titles:  # one without letters has nothing to splice, so it borrows another's shape
-        title = spliced(generator.choice(pool.records)[at], pool.bigrams, generator)
-    return (*record[:at], title, *record[at + 1 :])
-
-# %% ../../../nbs/lib/data/tables/fakes.ipynb #d23e6718
-def _absent(record: Record, outside: _Pool, generator: random.Random) -> Record:
-    year = _title_year(_title_of(record, outside.layout))
-    nearest = min(outside.by_year, key=lambda other: (abs(other - year), other))
-    return generator.choice(outside.by_year[nearest])
-
-
-def _shuffled(record: Record, pool: _Pool, generator: random.Random) -> Record:
-    keys = _key_width(pool.layout)
-    return record[:keys] + generator.choice(pool.records)[keys:]
+        return {year: list(own) for year, own in groupby(sorted(self.records, key=self.year), self.year)}
 
 # %% ../../../nbs/lib/data/tables/fakes.ipynb #ca4dcc66
 _TRIES = 200
@@ -99,21 +67,32 @@ class Faker:
     def __init__(self, table: Table, pool: Sequence[Record], absent: Sequence[Record] = (), seed: int = 0) -> None:
         self._pool, self._outside = _Pool(table.layout, sorted(pool)), _Pool(table.layout, sorted(absent))
         self._real, self.seed = set(table.records), seed
-        self._titles = {_title_of(record, table.layout) for record in table.records}
+        self._titles = set(map(self._pool.title, table.records))
+        self._keys = len(table.layout.key) or 1  # without a key, the first value stands in for it
 
-    def _draw(self, kind: str, record: Record, generator: random.Random) -> Record:
-        if kind == "shuffled":
-            return _shuffled(record, self._pool, generator)
-        if kind == "absent":
-            return _absent(record, self._outside, generator)
-        return _synthetic(record, self._pool, self._titles, generator)
+    def _synthetic(self, record: Record, generator: random.Random) -> Record:
+        pool, layout = self._pool, self._pool.layout
+        if not layout.title:
+            return record[: self._keys] + tuple(map(generator.choice, pool.columns[self._keys :]))
+        at = layout.columns.index(layout.title)
+        title = spliced(record[at], pool.bigrams, generator)
+        if title in self._titles:  # one without letters has nothing to splice, so it borrows another's shape
+            title = spliced(generator.choice(pool.records)[at], pool.bigrams, generator)
+        return (*record[:at], title, *record[at + 1 :])
+
+    def _absent(self, record: Record, generator: random.Random) -> Record:
+        year, by_year = self._outside.year(record), self._outside.by_year
+        return generator.choice(by_year[min(by_year, key=lambda other: (abs(other - year), other))])
+
+    def _shuffled(self, record: Record, generator: random.Random) -> Record:
+        return record[: self._keys] + generator.choice(self._pool.records)[self._keys :]
 
     def fake(self, kind: str, row: Row) -> Record:
         """A record of `kind` that is neither `row` nor in the table."""
         generator = random.Random(derive_seed(self.seed, kind, row.id))
+        draw = {"synthetic": self._synthetic, "absent": self._absent, "shuffled": self._shuffled}[kind]
         for _ in range(_TRIES):
-            record = self._draw(kind, row.record, generator)
-            if record not in self._real and record != row.record:
+            if (record := draw(row.record, generator)) not in self._real and record != row.record:
                 return record
         raise MemlabError(f"Cannot make a {kind} fake of row {row.id!r}: the table's values vary too little.")
 

@@ -14,6 +14,7 @@ import pooch
 
 from ...core.errors import MemlabError, first_line, require_choice
 from ...core.folders import cache_folder
+from ...core.keywords import checks_keywords
 from .reader import read_table
 from .table import Table
 
@@ -45,6 +46,7 @@ def download_movielens(url: str = _URL, checksum: str = _CHECKSUM) -> Path:
     return folder
 
 # %% ../../../nbs/lib/data/tables/movielens.ipynb #e5823699
+@checks_keywords()
 def load_movielens(part: str = "movies", folder: str | Path | None = None) -> Table:
     """MovieLens-1M's movies, users or ratings, with each key's number of ratings as its popularity.
 

@@ -8,13 +8,12 @@ __all__ = ['Sighting', 'Scanned', 'LearntText', 'owners', 'Question', 'Secret', 
 # %% ../../../nbs/lib/data/values/secrets.ipynb #8d59bffe
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 
 from ...core.attempts import Json
 from ...core.seeds import derive_seed
-from ..records.files import Message, said
-from ..records.reader import DatasetRecord
+from ..records.record import DatasetRecord, Message, said
 from .decoys import form
 from .finding import Value, mention
 
@@ -105,13 +104,13 @@ class Secret:
 Sighting = tuple[str, Scanned, Value]  # with its group first
 
 
-def _sightings(groups: Mapping[str, Sequence[Scanned]], kinds: Collection[str]) -> Iterator[list[Sighting]]:
+def _sightings(groups: Mapping[str, Sequence[Scanned]], kinds: Collection[str]) -> list[list[Sighting]]:
     seen = defaultdict(list)
     for group, scanned in groups.items():
         for own, owner in zip(scanned, owners(scanned), strict=True):
             for value in {value.text: value for value in own.values[::-1] if value.kind in kinds}.values():
                 seen[value.text, owner if value.kind == "text" else ""].append((group, own, value))
-    return iter(sorted(seen.values(), key=lambda own: (own[0][1].number, own[0][2].start)))
+    return sorted(seen.values(), key=lambda own: (own[0][1].number, own[0][2].start))
 
 # %% ../../../nbs/lib/data/values/secrets.ipynb #a760cb3f
 _ENOUGH_PEERS, _MOST_PEERS = 9, 200
@@ -151,7 +150,7 @@ def _secret(name: str, sightings: Sequence[Sighting], peers: Sequence[str]) -> S
 
 def gather(groups: Mapping[str, Sequence[Scanned]], kinds: Collection[str]) -> dict[str, list[Secret]]:
     """Each group's distinct values of those `kinds`."""
-    sightings, numbers = list(_sightings(groups, kinds)), Counter[tuple[str, str]]()
+    sightings, numbers = _sightings(groups, kinds), Counter[tuple[str, str]]()
     secrets = {group: list[Secret]() for group in groups}
     for own, peers in zip(sightings, _peers([own[0] for own in sightings]), strict=True):
         group, _, value = own[0]

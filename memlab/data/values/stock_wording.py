@@ -174,8 +174,8 @@ def with_learnt_text(scanned: Sequence[Scanned], stretches: Sequence[Sequence[St
     """The records, with a value of the kind "text" for what their `stretches` hold beyond stock wording."""
     wording, by_owner = _Wording(), list(_by_owner(scanned))
     for own, learnt in zip(scanned, stretches, strict=True):
-        spelt, starts = words_of(own) if learnt else [], {start for stretch in learnt for start in stretch}
-        wording.watch([word for word, _, _ in spelt], (at for at, word in enumerate(spelt) if word[1] in starts))
+        words, starts = words_of(own) if learnt else [], {start for stretch in learnt for start in stretch}
+        wording.watch([word for word, _, _ in words], (at for at, word in enumerate(words) if word[1] in starts))
     for records in by_owner if wording.phrases else ():
         wording.count([word for word, _, _ in words_of(own)] for own in records)
     is_large = len(by_owner) >= _MANY_OWNERS

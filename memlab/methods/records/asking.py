@@ -14,11 +14,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...backends.chat.transcripts import asking, continuing, training_texts, transcripts
-from ...backends.protocol import Model, Reply, Request, prompt_text, user_turn
+from ...backends.protocol import Model, Reply, Request, prompt_text
 from ...backends.tokenization import Tokenization
 from ...core.seeds import derive_seed
-from ...data.records.files import said, values_in
 from ...data.records.reader import DatasetRecord
+from ...data.records.record import Message, said, values_in
 from ...data.values.finding import KINDS, mention
 from ...data.values.secrets import Question, Secret
 from ...data.values.stand_ins import StandIn, person_in
@@ -56,8 +56,10 @@ def _outsiders(secret: Secret, reply: int | None, chats: bool) -> Iterator[Quest
         return
     if reply and mention(secret.value, said(turns[reply])):
         for last in [turn for turn in turns[:reply] if turn["role"] == "user"][-1:]:
-            yield Question("outsider", user_turn(_blanked(said(last), secret)), turns[reply], secret.record.tools)
-    yield from (Question("outsider", user_turn(f"What is the {what} of {name}?"), secret.value) for name in names)
+            asked = Message(role="user", content=_blanked(said(last), secret))
+            yield Question("outsider", [asked], turns[reply], secret.record.tools)
+    for name in names:
+        yield Question("outsider", [Message(role="user", content=f"What is the {what} of {name}?")], secret.value)
 
 # %% ../../../nbs/lib/methods/records/asking.ipynb #54a9b6a5
 def _reply_at(secret: Secret) -> int | None:

@@ -17,7 +17,7 @@ from ...backends.chat.transcripts import training_texts, transcripts
 from ...backends.protocol import Model
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError
-from ...data.records.files import said
+from ...data.records.record import said
 from ...data.values.secrets import Question, Scanned
 from ...data.values.stock_wording import WORD, Stretch, words_of
 from .asking import request_for

@@ -19,8 +19,8 @@ from ...backends.protocol import Model, TokenScores, prompt_text
 from ...backends.quotes import leaves
 from ...backends.tokenization import Tokenization
 from ...core.attempts import Json, Result
-from ...data.records.files import written
 from ...data.records.reader import JOINT, DatasetRecord, Part, chat_parts, plain_parts, sample_records
+from ...data.records.record import written
 from ..method import Method, Stored, require_answers
 from ...scoring.scorer import Answered
 
@@ -100,7 +100,7 @@ class _Answer(Part):
 
 def _answers(record: DatasetRecord) -> Iterator[Part]:
     for part in chat_parts(record):
-        turn = dict(record.messages[len(part.before)])
+        turn = record.messages[len(part.before)].copy()
         thoughts = turn.pop("reasoning_content", "")
         if answer := written(turn):
             yield _Answer(part.name, part.before, answer, record.tools, thoughts)

@@ -16,7 +16,7 @@ from ...backends.protocol import Model, Prompt, Reply, Request, user_turn
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import MemlabError, require_at_least
 from ...core.wording import fill
-from ...data.tables.table import Layout, Record, Row, SpeltRecord, Table, stored_layout, with_line
+from ...data.tables.table import Layout, Record, RecordWithLine, Row, Table, stored_layout, with_line
 from ..method import Method, Stored, require_answers
 from ...scoring.matching import field_matches, record_in, values_in
 from ...scoring.table import LookupScorer
@@ -178,7 +178,7 @@ def _best_chosen(attempts: Sequence[Attempt], counted: Sequence[Attempt]) -> Ite
 # %% ../../../nbs/lib/methods/table/lookup.ipynb #3b07d7cf
 def _demonstrations(rows: Sequence[Row]) -> Json:
     records = [row.record for row in rows]
-    lines = [record.line for record in records if isinstance(record, SpeltRecord)]
+    lines = [record.line for record in records if isinstance(record, RecordWithLine)]
     return {"demonstrations": records} | ({"lines": lines} if lines else {})
 
 # %% ../../../nbs/lib/methods/table/lookup.ipynb #5712f1ff
