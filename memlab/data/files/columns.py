@@ -97,10 +97,10 @@ class BadRecord(MemlabError):
 
 
 def plain_json(value: object, levels: int = NESTING) -> JsonValue:
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    value = value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
     if isinstance(value, str):
         return plain_text(value)
-    if not isinstance(value, Mapping | list | tuple):
+    if not isinstance(value, (list, tuple, Mapping)):
         return None if is_missing(value) else value if isinstance(value, int | float) else str(value)
     if not levels:
         raise BadRecord("nests lists or objects too deeply")

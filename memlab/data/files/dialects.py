@@ -34,7 +34,7 @@ class Dialect:
 
     def rows(self, text: str, source: object = "", strict: bool = True) -> Iterator[Numbered]:
         """Each row that is not blank, with its line number. `source` names the text in errors."""
-        unquoted = ((number, line.split(self.delimiter)) for number, line in filled_lines(text))
+        unquoted = enumerate((line.rstrip("\n").split(self.delimiter) for line in lines_of(text)), 1)
         rows = self._quoted_rows(text, source, strict) if self.has_quotes else unquoted
         return (numbered for numbered in rows if any(map(str.strip, numbered[1])))
 

@@ -27,7 +27,7 @@ from memlab.data.files.columns import (
 from ..files.input_file import DOCUMENT_CHARACTERS
 from ..files.safe_names import listed, named
 from .chats import Unread, is_chat, messages_in, texts_in, tools_in
-from .record import DatasetRecord, Message, Tool, by_role, written
+from .record import DatasetRecord, Message, by_role, written
 
 # %% ../../../nbs/lib/data/records/shapes.ipynb #9436c9f3
 def value_at(value: object, path: str) -> object:
@@ -216,18 +216,17 @@ def taken_apart(raw: RawRecord, shape: Shape, unread: Unread) -> tuple[DatasetRe
     if isinstance(chat, list) and chat and chat[-1]["role"] != "assistant":
         parts.update(islice(_parts(raw, ("completion?", "response?", "output?", "answer?"), unread), 1))
     fields = {} if _has_turns(parts) else {path: str(part) for path, part in parts.items()}
-    columns, tools, rejected = list(parts), list[Tool](), list[Message]()
-    messages = _as_messages(parts, has_reply=shape[-2:] != _PROMPT_ALONE)
     if other := REJECTED.get(shape[-1]):
         messages, rejected = _sides(parts, dict(_parts(raw, (f"{other}?",), unread)))
-        columns.append(other)
-    if len(fields) == 1:
-        messages = []
-    elif len(raw) > len(parts):
-        for name in columns_named(raw, _TOOL_COLUMNS):
-            tools += tools_in(entry(raw, name), unread)
-        columns += _TOOL_COLUMNS
-    return DatasetRecord("", fields or by_role(messages), tuple(messages), {}, tuple(tools), tuple(rejected)), columns
+    else:
+        messages, rejected = _as_messages(parts, shape[-2:] != _PROMPT_ALONE) if len(fields) != 1 else [], []
+    columns = [*parts, other] if other else list(parts)
+    if len(fields) == 1:  # a plain text is no conversation, and offers no tools
+        return DatasetRecord("", fields, rejected=tuple(rejected)), columns
+    offered = columns_named(raw, _TOOL_COLUMNS) if len(raw) > len(parts) else ()
+    tools = tuple([tool for name in offered for tool in tools_in(entry(raw, name), unread)])
+    record = DatasetRecord("", fields or by_role(messages), tuple(messages), {}, tools, tuple(rejected))
+    return record, [*columns, *offered]
 
 # %% ../../../nbs/lib/data/records/shapes.ipynb #49c67f56
 @lru_cache(256)
@@ -251,11 +250,13 @@ def sound_record(raw: RawRecord, fields: Shape, extras: Sequence[str], id_column
     raw = raw if fields else unwrapped(raw)
     if (shape := fields or shape_in(raw, extras) or tuple(beside) or shape_of(tuple(raw))) is None:
         raise BadRecord(f"has no usual set of fields, only {listed(raw)}")
-    record, columns = taken_apart(raw, shape, unread := set[str]())
-    if not any(text.strip() for name, text in record.fields.items() if name != "system" or not record.messages):
+    unread: Unread = set()
+    record, columns = taken_apart(raw, shape, unread)
+    spoken = [text for name, text in record.fields.items() if name != "system" or not record.messages]
+    if not any(map(str.strip, spoken)):
         raise BadRecord("has nothing but a system prompt" if record.written.strip() else "holds no text")
     if sum(map(len, [*record.fields.values(), *map(written, record.rejected)])) > DOCUMENT_CHARACTERS:
         raise BadRecord(f"has over {DOCUMENT_CHARACTERS:,} characters")
     record.extras.update(beside)
-    unread.update(_unread_columns(raw, [*columns, *extras, id_column], record))
+    unread.update(_unread_columns(raw, (*columns, *extras, id_column), record))
     return record, unread
