@@ -21,7 +21,10 @@ def test_a_stored_run_opens_with_the_same_items_and_attempts(stored, tmp_path):
     then, now = (pd.read_csv(folder / "items.csv") for folder in (stored, run.path))
     pd.testing.assert_frame_equal(now[then.columns], then)
     assert len(run.attempts) == len((stored / "attempts.jsonl").read_text().splitlines())
-    assert run.summary["verdict"] == json.loads((stored / "summary.json").read_text())["verdict"]
+    said = json.loads((stored / "summary.json").read_text())
+    for opened in (run, memlab.open_run(run.path)):
+        assert (opened.summary["verdict"], opened.summary["answer"]) == (said["verdict"], said["answer"])
+    assert memlab.compare(stored, run).write(tmp_path / "both").stat().st_size
 
 
 LICENSE = (ROOT / "LICENSE").read_text()
