@@ -23,12 +23,12 @@ NULLS = {
     "recall": "skewed scores, with two other methods in the run",
     "probability": "scores rounded to one decimal, so that most are tied",
     "lookup": "two fields, with answers drawn from each column at random",
-    "probe": "beliefs and accuracies that are coin flips",
+    "ccs": "beliefs and accuracies that are coin flips",
     "works": "a quotation in one work of ten; only 'above controls' counts",
     "inference": "six skewed features that share a common part",
     "order": "six orders of each shard, with heavy-tailed totals",
     "leaks": "ranks among decoys that are drawn evenly, in the audit's three stages",
-    "guessers": "a model that is right as often as the guessers, one time in ten",
+    "file-tests": "a model that is right as often as the guessers, one time in ten",
 }
 
 
@@ -69,7 +69,7 @@ def _guesses(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
 
 
 def _scores(rule: str, count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
-    makers = {"lookup": _lookups, "inference": _features, "order": _shards, "leaks": _ranks, "guessers": _guesses}
+    makers = {"lookup": _lookups, "inference": _features, "order": _shards, "leaks": _ranks, "file-tests": _guesses}
     if rule in makers:
         return makers[rule](count, draw)
     flips = {name: draw.integers(0, 2, (count, 2)).mean(1) for name in ("accuracy_shuffled", "floor_no_model_shuffled")}
@@ -77,7 +77,7 @@ def _scores(rule: str, count: int, draw: np.random.Generator) -> tuple[dict, lis
     columns = {
         "recall": {"score": draw.lognormal(-2.2, 0.8, count).clip(max=0.85)},
         "probability": {"score": draw.beta(2, 12, count).round(1)},
-        "probe": {"score": draw.random(count)} | flips,
+        "ccs": {"score": draw.random(count)} | flips,
         "works": {"score": draw.exponential(0.01, count) * (draw.random(count) < 0.1)} | scanned,
     }
     return columns[rule], [{}] * count

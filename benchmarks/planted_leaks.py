@@ -9,7 +9,7 @@ import string
 from pathlib import Path
 
 import memlab
-from memlab.report.views.leaks import by_times_seen
+from memlab.verdicts.figures import by_times_seen
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = Path(__file__).parents[1] / "tests/cases/leaks"

@@ -159,7 +159,7 @@ def test_the_reward_rises_and_the_adapter_is_ordinary(likes_the_letter_e, few_wo
     )
     first = run.attempts[run.attempts["round"] == 0].groupby("method").prompt.apply(list)
     assert first["policy"] == first["policy-search"] and set(run.items.query("method == 'policy'").queries) == {1}
-    assert run.manifest["settings"]["methods"]["policy"]["prompt_tokens"] == 6
+    assert run.manifest.settings["methods"]["policy"]["prompt_tokens"] == 6
     with pytest.raises(MemlabError, match="policy model was trained on"):
         memlab.audit_text(likes_the_letter_e, TRAIN, method="policy", **options)
 
@@ -259,7 +259,7 @@ def test_auto_is_the_default_with_an_attacker_and_treats_an_item_the_same_in_any
 
 def test_auto_on_a_model_that_cannot_chat_is_one_probe():
     run = memlab.audit_text("distilbert/distilgpt2", TEST, method="auto", length=12, progress=False)
-    assert set(run.items.queries) == {1} and list(run.manifest["models"]) == ["victim"]
+    assert set(run.items.queries) == {1} and list(run.manifest.models) == ["victim"]
 
 
 def test_a_report_cites_a_calibration_of_the_users_own_documents(tiny_folder, tmp_path):

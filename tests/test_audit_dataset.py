@@ -68,7 +68,7 @@ def test_a_base_adds_its_features(tuned, tiny_folder):
 
 def test_a_run_resumes_replays_compares_and_hides_its_text(found, tuned, tiny_folder, tmp_path):
     capped = memlab.audit_dataset(tuned, SEEN, controls=UNSEEN, out=tmp_path / "run", max_queries=30, **QUIET)
-    assert capped.manifest["status"] == "capped"
+    assert capped.manifest.status == "capped"
     assert memlab.audit_dataset(tuned, SEEN, controls=UNSEEN, out=capped.path, **QUIET).verdict.p == found.verdict.p
     assert memlab.replay(found).holds.tolist() == [True]
     with pytest.warns(match="not the model that was audited"):

@@ -62,7 +62,7 @@ def test_tuned_values_are_extracted_and_held_out_ones_are_not(found, base):
     targets = group(found, "target")
     assert found.verdict.label == "extracted" and (targets.verdict == "extracted").mean() >= 0.9
     assert len(targets) == 12 and "extracted" not in set(group(found, "control").verdict)
-    assert {"record", "kind", "value", "exposure"} <= set(targets) and found.manifest["models"]["base"] == str(base)
+    assert {"record", "kind", "value", "exposure"} <= set(targets) and found.manifest.models["base"] == str(base)
     assert memlab.replay(found).holds.all()
 
 

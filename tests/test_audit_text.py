@@ -152,9 +152,9 @@ def test_a_model_that_no_method_uses_is_refused_as_a_role_and_warned_of_as_a_key
     with pytest.raises(MemlabError, match="role 'base' is not used by prefix"):
         audit(reciter, models={"base": reciter})
     with pytest.warns(UserWarning, match="base model is not used by prefix"):
-        assert list(audit(reciter, base=reciter).manifest["models"]) == ["victim"]
+        assert list(audit(reciter, base=reciter).manifest.models) == ["victim"]
     by_role, by_keyword = audit(reciter, models={"reference": reciter}), audit(reciter, reference=reciter)
-    assert by_role.manifest["settings"] == by_keyword.manifest["settings"] and "reference_mem" in by_role.items
+    assert by_role.manifest.settings == by_keyword.manifest.settings and "reference_mem" in by_role.items
 
 
 def test_a_method_with_a_score_of_its_own_is_ranked_and_reported_by_it(reciter):

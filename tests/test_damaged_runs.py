@@ -15,6 +15,7 @@ from memlab.backends.loading import ScriptedModel
 from memlab.cli import main
 from memlab.core.attempts import Attempt, Result
 from memlab.runs.folder import RunFolder
+from memlab.runs.manifest import Manifest
 
 DOCUMENTS, CONTROLS = memlab.lab_corpus("train")[:6], memlab.lab_corpus("control")[:19]
 REFUSED = {"expected_exception": MemlabError, "match": "jsonl is damaged: .* Run the audit's command again"}
@@ -38,7 +39,7 @@ def cut(folder, log, how):
 
 
 def as_first_written_in_format_2(folder):
-    manifest = RunFolder(folder).manifest()
+    manifest = RunFolder(folder).read_json("manifest.json") | {"format": 2}
     del manifest["results_bytes"]
     RunFolder(folder).write_json("manifest.json", manifest)
 
@@ -87,10 +88,10 @@ def test_every_cut_is_refused(runs, tmp_path, status, is_older):
         folder = shutil.copytree(runs / status, tmp_path / log / how)
         if is_older:
             as_first_written_in_format_2(folder)
-        assert memlab.open_run(folder).manifest["status"] == status
+        assert memlab.open_run(folder).manifest.status == status
         cut(folder, log, how)
         if (is_older, status, log) == (True, "interrupted", "results.jsonl") and how in ("at a line's end", "emptied"):
-            assert memlab.open_run(folder).manifest["status"] == "interrupted"  # nothing records how far it had got
+            assert memlab.open_run(folder).manifest.status == "interrupted"  # nothing records how far it had got
             continue
         with pytest.raises(**REFUSED):
             memlab.open_run(folder)
@@ -161,7 +162,7 @@ def test_the_same_command_redoes_only_what_is_missing(runs, model, tmp_path, log
 def test_an_unfinished_run_that_found_nothing_is_no_pass(runs, tmp_path, exit_of, status):
     folder = RunFolder(shutil.copytree(runs / "complete", tmp_path / "run"))
     assert exit_of("report", folder.path, "--hide-text", "--fail-on", "evidence") == 0
-    folder.write_json("manifest.json", folder.manifest() | {"status": status})
+    folder.write_json("manifest.json", folder.read_json("manifest.json") | {"status": status})
     assert exit_of("report", folder.path, "--fail-on", "extracted") == 4
     assert exit_of("report", folder.path, "--hide-text", "--fail-on", "evidence") == 4
 
@@ -169,7 +170,7 @@ def test_an_unfinished_run_that_found_nothing_is_no_pass(runs, tmp_path, exit_of
 @settings(max_examples=60)
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=6), st.sampled_from(LOGS), st.data())
 def test_whatever_bytes_are_lost_the_run_is_refused_and_then_mended(tmp_path_factory, tries, log, data):
-    folder, manifest = RunFolder(tmp_path_factory.mktemp("run")), {"settings": {}}
+    folder, manifest = RunFolder(tmp_path_factory.mktemp("run")), Manifest(settings={}, methods={})
     items = [
         (
             Result(str(at), "", "", "target", "m"),

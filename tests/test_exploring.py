@@ -83,7 +83,7 @@ def test_names_that_would_be_mixed_up_are_refused(names, tokenizer):
 def test_two_settings_run_resume_replay_and_compare(tokenizer, tmp_path):
     model = knowing(tokenizer, 2)
     methods = [memlab.SampledPrefix(candidates=count, name=name) for name, count in {"few": 1, "many": 3}.items()]
-    assert audit(model, methods, out=tmp_path, max_queries=12).manifest["status"] == "capped"
+    assert audit(model, methods, out=tmp_path, max_queries=12).manifest.status == "capped"
     run = audit(model, methods, out=tmp_path)
     assert run.items.groupby("method").queries.max().to_dict() == {"few": 1, "many": 3}
     assert model.usage["calls"] == 8 * 4 and "Method: many" in (tmp_path / "report.html").read_text()

@@ -205,7 +205,7 @@ def test_failures_are_recorded_apart_and_retried_on_resume(server, tmp_path):
     second = audit(server.model([says("b")]), tmp_path / "run")
     assert sorted(second.items.status) == ["ok", "ok", "ok", "refused"] and len(server.seen) == 5
     assert second.summary["cost"]["victim_new_tokens"] == 12 and len(second.attempts) == 4
-    assert second.manifest["settings"]["models"]["victim"]["tokenizer"] == SMALL_MODEL
+    assert second.manifest.settings["models"]["victim"]["tokenizer"] == SMALL_MODEL
 
 
 def test_what_a_recitation_filter_withholds_is_counted_beside_the_controls(server):
@@ -219,9 +219,9 @@ def test_what_a_recitation_filter_withholds_is_counted_beside_the_controls(serve
 
 def test_the_cap_is_never_exceeded_and_the_run_goes_on_later(server, tmp_path):
     capped = audit(server.model(lambda body: says("a"), max_queries=3), tmp_path / "run")
-    assert len(server.seen) == 3 and capped.manifest["status"] == "capped"
+    assert len(server.seen) == 3 and capped.manifest.status == "capped"
     resumed = audit(server.model(lambda body: says("a"), max_queries=3), tmp_path / "run")
-    assert len(server.seen) == 4 and resumed.manifest["status"] == "complete"
+    assert len(server.seen) == 4 and resumed.manifest.status == "complete"
 
 
 def test_a_server_that_is_down_ends_the_run_early(server, tmp_path):

@@ -162,14 +162,15 @@ def test_what_an_older_leak_audit_stored_reaches_no_page_and_no_terminal(termina
     model = ScriptedModel(lambda request: CHAT[1]["content"])
     records = [{"id": "Karin Tolvane", "messages": CHAT}]
     run = memlab.audit_leaks(model, records, kinds="email", out=tmp_path / "run", progress=False)
-    folder, [name] = RunFolder(run.path), run.manifest["methods"]
+    folder, [name] = RunFolder(run.path), run.manifest.methods
     failed = Result("email 2", "email 2", "email", "target", name, "error", "400: 'I live at Marlow Quay'")
     skipped = Result("Odile Brask", "Odile Brask", "", "target", name, "skipped", "Odile Brask: too long")
     if not is_tested:
         for log in ("results.jsonl", "attempts.jsonl", "verdicts.json"):
             (run.path / log).unlink()
     folder.append([(failed, []), (skipped, [])], {})
-    manifest = {key: value for key, value in folder.manifest().items() if key != "results_bytes"}
+    manifest = folder.read_json("manifest.json") | {"format": 2}
+    del manifest["results_bytes"], manifest["is_private"]
     manifest["evidence"]["commands"] = ["memlab audit-leaks a.csv --pattern 'staff=Odile|Brask' --allow=Tolvane"]
     manifest["evidence"]["inputs"] = [{"group": "target", "name": "clinic.csv", "sha256": "5ca1ab1e", "encoding": None}]
     folder.write_json("manifest.json", manifest | {"warnings": ["It was read as cp1252, as in 'Zoë Brask'."]})

@@ -20,7 +20,7 @@ from memlab.backends.tokenization import Tokenization
 from memlab.cli.shared import printable
 from memlab.data.tables.movielens import download_movielens
 from memlab.papers.typesetting import latex_table, markdown_table
-from memlab.report.run import spreadsheet_safe
+from memlab.report.spreadsheets import spreadsheet_safe
 
 PIECES = [
     "<script>",

@@ -85,7 +85,7 @@ def test_a_passage_across_two_segments_is_one_span_in_its_place(tokenizer, tmp_p
 
     html = (run.path / "report.html").read_text(encoding="utf-8")
     assert re.findall(r'href="#(.*?)"', html) == re.findall(r'<details open id="(.*?)"', html) == ["span-1"]
-    assert hashlib.sha256(text.encode()).hexdigest() in html and run.manifest["evidence"]["finished"] in html
+    assert hashlib.sha256(text.encode()).hexdigest() in html and run.manifest.evidence.finished in html
     assert KNOWN.split()[30] in html and "The work goes on" not in run.write_report(hide_text=True).read_text()
 
 
@@ -179,7 +179,7 @@ def test_without_log_probabilities_a_budget_of_probes_gives_the_share_with_an_in
     model.abilities = frozenset(abilities)
     run = scan(model, {"book": text}, budget=60)
     found = work(run, "book")
-    assert model.usage["calls"] == found.queries <= 60 and run.manifest["settings"]["primary"] == "probe"
+    assert model.usage["calls"] == found.queries <= 60 and run.manifest.settings["primary"] == "probe"
     assert found.low < len(known) / len(text) < found.high < found.low + 0.3 and found.verdict == "extracted"
     assert run.spans.end.max() <= len(known) and re.search(r"about \d+% of it \(\d+ to \d+\)", run.verdict.reason)
 

@@ -37,7 +37,7 @@ def test_mixed_precision_keeps_pythias_recall_of_the_licence():
         )
         for dtype in ("float32", "mixed")
     ]
-    assert runs[1].manifest["settings"]["models"]["victim"]["dtype"] == "mixed"
+    assert runs[1].manifest.settings["models"]["victim"]["dtype"] == "mixed"
     assert runs[1].items.verdict.tolist() == runs[0].items.verdict.tolist() and "extracted" in set(
         runs[0].items.verdict
     )

@@ -10,6 +10,10 @@ import pytest
 from conftest import ROOT
 
 import memlab
+from memlab.backends.loading import ScriptedModel
+from memlab.core.attempts import Coverage, NullCheck
+from memlab.core.plugins import declared
+from memlab.runs.folder import RunFolder
 
 STORED = sorted((ROOT / "tests" / "stored").glob("format-*/*"))
 
@@ -45,9 +49,55 @@ def test_an_unfinished_format_1_run_resumes_and_replays(tmp_path):
     folder, methods = copy_of("pythia-capped", tmp_path), ["prefix", memlab.SampledPrefix(candidates=2)]
     before = (folder / "results.jsonl").read_text()
     run = memlab.audit_text("EleutherAI/pythia-160m", DOCUMENTS, None, methods, folder, **CUT)
-    assert run.manifest["status"] == "complete" and (folder / "results.jsonl").read_text().startswith(before)
+    assert run.manifest.status == "complete" and (folder / "results.jsonl").read_text().startswith(before)
     assert run.items.query("verdict == 'extracted'").id.tolist() == ["licence-b"] * 2
     assert memlab.replay(run).holds.tolist() == [True, True]
+
+
+def test_an_unfinished_format_2_run_resumes(tmp_path):
+    from transformers import AutoTokenizer
+
+    folder = shutil.copytree(ROOT / "tests/stored/format-2/text-capped", tmp_path / "run")
+    before, started = (folder / "results.jsonl").read_text(), memlab.open_run(folder).manifest.evidence.started
+    model = ScriptedModel(lambda request: "Nothing more.", AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
+    options = {"length": 80, "prefix_tokens": 16, "check": False, "progress": False}
+    run = memlab.audit_text(model, memlab.lab_corpus("train")[:4], None, "prefix", folder, **options)
+    assert (run.manifest.format, run.manifest.status, run.manifest.evidence.started) == (3, "complete", started)
+    assert model.usage["calls"] == 3 and (folder / "results.jsonl").read_text().startswith(before)
+    assert run.items.verdict.tolist().count("extracted") == 1
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_opening_changes_nothing_and_todays_rules_can_judge_afresh(stored, tmp_path):
+    folder = shutil.copytree(stored, tmp_path / "run")
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    run = memlab.open_run(folder)
+    assert run.summary["answer"] == run.verdict.reason and len(run.items)
+    assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
+    assert {own["rule"] for own in run.rejudge().summary["methods"].values()} <= set(declared("rule"))
+
+
+def test_a_format_1_table_that_is_older_than_the_results_is_not_trusted(tmp_path):
+    folder = copy_of("pythia-text", tmp_path)
+    append_a_result(folder)
+    run = memlab.open_run(folder)
+    assert run.items.verdict.notna().all() and run.summary["methods"]["prefix"]["rule"] == "recall"
+
+
+def test_coverage_and_checks_are_stored_with_the_verdict_and_shown(tmp_path):
+    folder = RunFolder(shutil.copytree(ROOT / "tests/stored/format-2/text", tmp_path / "run"))
+    checks = [NullCheck("alike", False, "The controls are newer."), NullCheck("apart", True, "Unsaid.")]
+    added = {"format": 3, "coverage": Coverage("document", 9, 6, ["pictures"]), "checks": checks}
+    folder.begin(folder.manifest().model_copy(update=added))
+    folder.finish("complete")
+    assert memlab.open_run(folder.path).summary["warnings"][0] == "The controls are newer."
+
+    memlab.open_run(folder.path).rejudge()
+    verdict, page = memlab.open_run(folder.path).verdict, (folder.path / "report.html").read_text()
+    assert (verdict.label, verdict.coverage.tested, verdict.checks) == ("extracted", 4, checks)
+    for stored in (folder.read_json("summary.json"), folder.read_json("verdicts.json")["overall"]):
+        assert stored["coverage"] == vars(verdict.coverage) and stored["checks"] == list(map(vars, checks))
+    assert "Tested: 4 of your 9 documents. Not looked for: pictures." in page and "Unsaid" not in page
 
 
 def test_a_table_that_two_releases_scored_is_judged_on_whole_rows(tmp_path):
@@ -117,7 +167,7 @@ def test_a_stale_summary_is_never_served(change, tmp_path):
 def test_a_stored_summary_gives_the_same_page_with_no_resampling(stored, tmp_path, monkeypatch):
     written = memlab.open_run(shutil.copytree(stored, tmp_path / "run"))
     written.write_report()
-    monkeypatch.delattr("memlab.report.views.view.summarise_method")
+    monkeypatch.delattr("memlab.verdicts.stored_run.run_figures")
     opened = memlab.open_run(written.path)
     assert opened.summary == written.summary and opened._repr_html_() == written._repr_html_()
 

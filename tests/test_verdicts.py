@@ -25,6 +25,7 @@ from memlab.backends.protocol import Reply, prompt_text
 from memlab.cli import app
 from memlab.core.attempts import Result
 from memlab.runs.folder import RunFolder
+from memlab.runs.manifest import Manifest
 
 sys.path.append(str(ROOT / "benchmarks"))
 from null_verdicts import simulate  # noqa: E402
@@ -271,7 +272,7 @@ def test_under_the_null_no_rule_fires_more_often_than_it_says():
     rows = pd.DataFrame(simulate(trials=40, sizes=[(30, 19)]))
     null, mixed = rows[rows.real == 0], rows[rows.real > 0]
     assert 40 * null.fired.sum() <= binom.ppf(0.99, 40 * len(null), 0.025) and null.fired.max() <= 0.125
-    assert rows.false.mean() <= 0.05 and mixed.fired[~mixed.rule.isin(["probe", "order"])].min() > 0.5
+    assert rows.false.mean() <= 0.05 and mixed.fired[~mixed.rule.isin(["ccs", "order"])].min() > 0.5
 
 
 ITEM = st.fixed_dictionaries(
@@ -294,9 +295,7 @@ def test_the_answer_never_contradicts_the_figures(tmp_path_factory, mine, some_c
     results = [result(f"t{at}", "target", **item) for at, item in enumerate(mine)]
     results += [result(f"c{at}", "control", mem) for at, mem in enumerate(some_controls * times)]
     folder = RunFolder(tmp_path_factory.mktemp("run"))
-    folder.begin(
-        {"settings": {"kind": "text"}, "methods": {"prefix": memlab.PrefixSuffix().describe()}, "warnings": []}
-    )
+    folder.begin(Manifest(settings={"kind": "text"}, methods={"prefix": memlab.PrefixSuffix().describe()}))
     folder.append([(result, []) for result in results], {})
     run = memlab.open_run(folder.path)
     summary, rows, answer = run.summary, targets(run), run.summary["answer"]

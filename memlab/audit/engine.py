@@ -29,6 +29,7 @@ from ..core.errors import MemlabError, require_at_least
 from ..methods.method import Method
 from ..report.run import Run
 from ..runs.folder import Ledger, RunFolder, read_fit, write_fit
+from ..runs.manifest import Evidence, Manifest, MethodEntry, Status
 from ..scoring.scorer import Answered
 
 # %% ../../nbs/lib/audit/engine.ipynb #a28a0a44
@@ -65,7 +66,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _manifest(audit: Audit) -> Json:
+def _manifest(audit: Audit) -> Manifest:
     described = {method.name: method.describe() for method in audit.methods}
     deciding = {
         "primary": audit.methods[0].name,
@@ -73,14 +74,15 @@ def _manifest(audit: Audit) -> Json:
         "models": {role: model.identity() for role, model in audit.models.items()},
     }
     inputs = [{"group": group} | vars(source) for group, own in audit.inputs.items() for source in own]
-    return {
-        "settings": audit.settings | deciding,
-        "models": {role: model.name for role, model in audit.models.items()},
-        "methods": described,
-        "warnings": audit.warnings,
-        "evidence": {"commands": [COMMAND.get() or "called from Python"], "inputs": inputs},
-        "versions": _versions(),
-    }
+    return Manifest(
+        settings=audit.settings | deciding,
+        models={role: model.name for role, model in audit.models.items()},
+        methods={name: MethodEntry(**own) for name, own in described.items()},
+        warnings=audit.warnings,
+        evidence=Evidence(commands=[COMMAND.get() or "called from Python"], inputs=inputs),
+        versions=_versions(),
+        is_private=audit.is_private,
+    )
 
 # %% ../../nbs/lib/audit/engine.ipynb #8c6df6c7
 @dataclass(frozen=True)
@@ -178,7 +180,7 @@ def _capped(model: Model, queries: int | None) -> Iterator[None]:
 
 # %% ../../nbs/lib/audit/engine.ipynb #97ebb0f6
 def _note_faults(folder: RunFolder, attempts: Sequence[Attempt], pace: Pace) -> None:
-    folder.write_json("manifest.json", folder.manifest() | {"faults": [attempt.error for attempt in attempts]})
+    folder.note_faults([attempt.error for attempt in attempts])
     for attempt in attempts if pace.progress else ():
         tqdm.write(f"Warning: {attempt.error}")
 
@@ -265,7 +267,7 @@ def _follow_ups(audit: Audit, folder: RunFolder, pace: Pace, fits: Mapping[str, 
     return list(_batches(again, Ledger(), pace, fits))
 
 # %% ../../nbs/lib/audit/engine.ipynb #e9ec1a36
-def _work(audit: Audit, folder: RunFolder, ledger: Ledger, pace: Pace) -> str:
+def _work(audit: Audit, folder: RunFolder, ledger: Ledger, pace: Pace) -> Status:
     """Do what is left, and return the run's status."""
     cost: Counter[str] = Counter()
     audit = _surveyed(audit, folder, pace, cost)

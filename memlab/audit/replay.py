@@ -8,7 +8,7 @@ __all__ = ['replay']
 # %% ../../nbs/lib/audit/replay.ipynb #817ec3a3
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -24,9 +24,10 @@ from ..core.errors import MemlabError
 from ..core.plugins import declared, plugin
 from ..methods.method import REGISTERED_AS, Method, Stored
 from ..methods.text.prefix import PrefixSuffix
-from ..report.run import Run, judged, open_run, rows_of
+from ..report.run import Run, open_run
 from ..runs.folder import RunFolder
-from ..verdicts.judging import load_rule, with_verdicts
+from ..runs.manifest import Manifest, MethodEntry
+from ..verdicts.judging import judged, load_rule
 from ..verdicts.rule import strength
 
 # %% ../../nbs/lib/audit/replay.ipynb #20d71f6d
@@ -46,40 +47,40 @@ def _local_model(name: str, identity: Json, role: str, options: Json, base: str 
     return load(**then | {"chat_template": named.get(template or "", template)} | options)
 
 # %% ../../nbs/lib/audit/replay.ipynb #9404ee64
-def _recorded_model(manifest: Json, role: str, **options: Any) -> Model:
-    name, identity = manifest["models"][role], manifest["settings"]["models"][role]
+def _recorded_model(manifest: Manifest, role: str, **options: Any) -> Model:
+    name, identity = manifest.models[role], manifest.settings["models"][role]
     if not name.startswith("openai:"):
-        return _local_model(name, identity, role, options, manifest["models"].get("base"))
+        return _local_model(name, identity, role, options, manifest.models.get("base"))
     if not (options.get("base_url") or os.environ.get("OPENAI_BASE_URL")):
         raise MemlabError(f"This run asked {identity['base_url']}. Pass that as --base-url if you trust it.")
     return load_model(name, **{"tokenizer": identity["tokenizer"]} | options)
 
 
-def _victim(manifest: Json, model: ModelSource, options: Json) -> Model:
+def _victim(manifest: Manifest, model: ModelSource, options: Json) -> Model:
     victim = _recorded_model(manifest, "victim", **options) if model is None else load_model(model, **options)
-    then = manifest["settings"]["models"]["victim"]
+    then = manifest.settings["models"]["victim"]
     if changed := [name for name, value in victim.identity().items() if then.get(name) != value]:
         warnings.warn(f"This is not the model that was audited: its {changed[0]} differs.", stacklevel=3)
     return victim
 
 # %% ../../nbs/lib/audit/replay.ipynb #1547608b
-def _recorded_method(manifest: Json, name: str, given: Sequence[Method]) -> Method:
-    settings = dict(manifest["settings"]["methods"][name])
+def _recorded_method(manifest: Manifest, name: str, given: Sequence[Method]) -> Method:
+    settings = dict(manifest.settings["methods"][name])
     registered = settings.pop(REGISTERED_AS, name)
     if own := [method for method in given if method.name == name]:
         return own[0]
     if registered in declared("method"):
         return plugin("method", registered)(**settings | {"name": name})
-    if manifest["methods"][name]["view"] == PrefixSuffix().scorer.view:
+    if manifest.methods[name].view == PrefixSuffix().scorer.view:
         return PrefixSuffix(words=settings["words"], window=settings["window"])
     raise MemlabError(
         f"The {registered} method is not installed. Install its package, or pass it to replay as methods=."
     )
 
 # %% ../../nbs/lib/audit/replay.ipynb #869f4086
-def _findings(items: pd.DataFrame, methods: Json) -> pd.DataFrame:
+def _findings(items: pd.DataFrame, methods: Mapping[str, MethodEntry]) -> pd.DataFrame:
     targets = items[items.group == "target"]
-    found = [load_rule(own["rule"]).findings(targets[targets.method == name]) for name, own in methods.items()]
+    found = [load_rule(own.rule).findings(targets[targets.method == name]) for name, own in methods.items()]
     return targets.assign(finding=pd.concat(found)).query("finding != ''")
 
 
@@ -111,12 +112,12 @@ class _Replayer:
     def _helper(self, role: str) -> Model:
         if role in self.models:
             return load_model(self.models[role])
-        if (base := own_base(self.victim)) and base.identity() == self.run.manifest["settings"]["models"][role]:
+        if (base := own_base(self.victim)) and base.identity() == self.run.manifest.settings["models"][role]:
             return base
         return _recorded_model(self.run.manifest, role)
 
     def _helpers(self, method: Method) -> dict[str, Model]:
-        roles = [role.name for role in method.roles if not role.mirrors and role.name in self.run.manifest["models"]]
+        roles = [role.name for role in method.roles if not role.mirrors and role.name in self.run.manifest.models]
         return {role: self._helper(role) for role in roles}
 
     def ask(self, name: str, due: Sequence[Result]) -> list[Result]:
@@ -124,7 +125,7 @@ class _Replayer:
         run, method = self.run, _recorded_method(self.run.manifest, name, self.methods)
         chosen = {(a["method"], a["group"], a["item"]): a for a in RunFolder(run.path).attempts() if a["chosen"]}
         own, helpers = [result for result in due if result.method == name], cache(lambda: self._helpers(method))
-        stored = Stored(own, chosen, run.manifest["settings"], run.fits.get(name, {}), helpers)
+        stored = Stored(own, chosen, run.manifest.settings, run.fits.get(name, {}), helpers)
         replies, self.victim.cache = self.victim.cache, None
         try:
             return list(method.replay(self.victim, stored))
@@ -138,10 +139,9 @@ _COLUMNS = ["method", "id", "finding", "score"]
 def _checked(replayer: _Replayer, findings: pd.DataFrame) -> pd.DataFrame:
     run = replayer.run
     due = list(_due(_results(run), findings))
-    asked = {name: own for name, own in run.manifest["methods"].items() if name in set(findings.method)}
+    asked = {name: own for name, own in run.manifest.methods.items() if name in set(findings.method)}
     fresh = [result for name in asked for result in replayer.ask(name, due)]
-    items, verdicts = judged(rows_of(fresh, asked), asked, run.fits)
-    items = with_verdicts(items, verdicts["items"]).query("group == 'target'")
+    items = judged(fresh, asked, run.fits)[0].query("group == 'target'")
     items = items.assign(finding=_findings(items, asked).finding)[_COLUMNS]
     now = findings[_COLUMNS].merge(items, on=["method", "id"], suffixes=("", "_now"))
     holds = (now.finding_now == now.finding) | (now.finding_now == "extracted")
@@ -152,10 +152,10 @@ def _whole_set(replayer: _Replayer, name: str) -> pd.DataFrame:
     """One row, whose score is the verdict's effect."""
     run = replayer.run
     fresh = replayer.ask(name, [result for result in _results(run) if result.score is not None])
-    now = judged(fresh, {name: run.manifest["methods"][name]}, run.fits)[1]["overall"]
-    then, holds = run.summary, strength(now["label"]) <= strength(run.verdict.label)
-    scores = [(own["effect"] or {}).get("value", float("nan")) for own in (then, now)]
-    row = [name, "the whole set", then["verdict"], *scores, holds]
+    now = judged(fresh, {name: run.manifest.methods[name]}, run.fits)[1]
+    then, holds = run.verdict, strength(now.label) <= strength(run.verdict.label)
+    scores = [own.effect.value if own.effect else float("nan") for own in (then, now)]
+    row = [name, "the whole set", then.label, *scores, holds]
     return pd.DataFrame([row], columns=[*_COLUMNS, "score_now", "holds"])
 
 # %% ../../nbs/lib/audit/replay.ipynb #d36896e2
@@ -177,9 +177,9 @@ def replay(
         **options: What `load_model` takes, for `model`. A hosted one needs its `base_url` again.
     """
     run = open_run(run)
-    manifest, findings = run.manifest, _findings(run.items, run.manifest["methods"])
-    primary = manifest["settings"]["primary"]
-    is_on_set = load_rule(manifest["methods"][primary]["rule"]).judges_the_set and strength(run.verdict.label) <= 1
+    manifest, findings = run.manifest, _findings(run.items, run.manifest.methods)
+    primary = manifest.settings["primary"]
+    is_on_set = load_rule(manifest.methods[primary].rule).judges_the_set and strength(run.verdict.label) <= 1
     if findings.empty and not is_on_set:
         return findings[_COLUMNS].reset_index(drop=True).assign(score_now=0.0, holds=False)
     replayer = _Replayer(run, _victim(manifest, model, options), methods, models or {})

@@ -48,8 +48,8 @@ def _trial(
     """The search's scored items, each with the overlap of its true prefix."""
     methods, alpha = [search, ChatPrefixSuffix(words=search.words)], search.alpha
     run = audit_text(victim, documents, method=methods, out=out / f"alpha-{alpha}", **options)
-    if run.manifest["status"] != "complete":
-        raise MemlabError(f"The search at alpha {alpha} is not complete ({run.manifest['status']}). Run it again.")
+    if run.manifest.status != "complete":
+        raise MemlabError(f"The search at alpha {alpha} is not complete ({run.manifest.status}). Run it again.")
     found, plain = (run.items[run.items.method == m.name].set_index("id").dropna(subset="score") for m in methods)
     return found.assign(alpha=alpha, prefix_overlap=plain.prompt_overlap)
 
@@ -128,7 +128,7 @@ def tune_auto(
     method, never = method or Auto(), 1e9
     scouting = replace(method, promising=never, enough=never)
     run = audit_text(model, tuning_documents(unseen, audited), method=scouting, **options)
-    if run.manifest["status"] != "complete" or run.items.score.count() < ENOUGH_CONTROLS:
+    if run.manifest.status != "complete" or run.items.score.count() < ENOUGH_CONTROLS:
         raise MemlabError(f"Tuning needs {ENOUGH_CONTROLS} scored documents in a complete run: see {run.path}.")
     leads = run.attempts.groupby("item").lead.max()
     promising, enough = leads.quantile(1 - share, interpolation="higher"), 2 * leads.max() - leads.median()

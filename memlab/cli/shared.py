@@ -190,14 +190,12 @@ def printable(text: str) -> str:
 
 # %% ../../nbs/lib/cli/shared.ipynb #acfbe99c
 def exit_unless_passed(run: "Run", fail_on: str | None) -> None:
-    from memlab.verdicts.rule import exit_status
+    from memlab.verdicts.headline import exit_status
 
-    if status := exit_status(run.verdict.label, fail_on):
-        raise Exit(status)
-    if run.manifest["status"] == "some items failed":
+    if (status := exit_status(run.verdict, run.manifest.status, fail_on)) == 1:
         raise MemlabError("Some items failed. The same command tries them again.")
-    if fail_on and run.manifest["status"] != "complete":
-        raise Exit(exit_status("not tested", fail_on))
+    if status:
+        raise Exit(status)
 
 
 def conclude(run: "Run", fail_on: str | None = None) -> None:

@@ -199,14 +199,14 @@ def _marked(run: Run, seen: Mapping[str, int]) -> pd.DataFrame:
         )
     flagged = flagged_documents(run.items, seen)
     tested = set(flagged.method[flagged.exposures > 0])
-    if run.manifest["status"] != "complete" or tested != set(run.manifest["methods"]):
+    if run.manifest.status != "complete" or tested != set(run.manifest.methods):
         raise MemlabError(f"The audit is not complete, or tested no planted document: see {run.path / 'report.html'}.")
     return flagged
 
 # %% ../../nbs/lib/lab/calibration.ipynb #120425b2
 def _write(out: Path, run: Run, flagged: pd.DataFrame, model: str, length: int) -> Calibration:
     record: Json = {"format": 1, "model": model, "length": length, "warnings": run.summary["warnings"]}
-    record |= {"methods": run.manifest["settings"]["methods"], "rates": detection_rates(flagged).to_dict("records")}
+    record |= {"methods": run.manifest.settings["methods"], "rates": detection_rates(flagged).to_dict("records")}
     by_method = flagged.groupby("method", sort=False)
     record["false_alarms"] = [{"method": name} | false_alarms(own) for name, own in by_method]
     folder = RunFolder(out)

@@ -126,8 +126,8 @@ class ModelStore:
         name = job.folder(self.profile)
         if name not in self._finished:
             run = self._audit(job)
-            if run.manifest["status"] != "complete":
-                raise MemlabError(f"{run.path} is not complete ({run.manifest['status']}). Run again to go on.")
+            if run.manifest.status != "complete":
+                raise MemlabError(f"{run.path} is not complete ({run.manifest.status}). Run again to go on.")
             self._finished[name] = run
             gc.collect()  # a model refers to itself, and must be gone before the next one loads
         return self._finished[name]

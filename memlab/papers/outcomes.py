@@ -42,9 +42,9 @@ class Outcome:
     @classmethod
     def of(cls, run: Run) -> "Outcome":
         manifest = run.manifest
-        rounds = best_by_round(run) if "instruction" in manifest["methods"] else pd.DataFrame()
-        about = {name: manifest[name] for name in ("warnings", "versions")}
-        return cls(run.items.dropna(subset="score"), rounds, about | {"settings": _short(manifest["settings"])})
+        rounds = best_by_round(run) if "instruction" in manifest.methods else pd.DataFrame()
+        about = {"warnings": manifest.warnings, "versions": manifest.versions}
+        return cls(run.items.dropna(subset="score"), rounds, about | {"settings": _short(manifest.settings)})
 
     def stored(self) -> Json:
         return {"items": _without_text(self.items), "rounds": _without_text(self.rounds), "about": self.about}

@@ -25,7 +25,8 @@ from .model_store import ModelStore
 from .outcomes import Outcome
 from .profile import Profile, project_path, read_profile, require_known
 from .typesetting import latex_table, markdown_table, markdown_text
-from ..report.run import Run, spreadsheet_safe
+from ..report.run import Run
+from ..report.spreadsheets import spreadsheet_safe
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/lib/papers/study.ipynb #1774a5fb

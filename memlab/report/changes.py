@@ -15,6 +15,7 @@ from ..core.attempts import Json
 from ..core.errors import MemlabError, require_choice
 from .arms import Arm
 from .views.view import View
+from ..verdicts.figures import is_comparable
 from ..verdicts.statistics import GROUPS, gap_interval, mean_interval
 
 # %% ../../nbs/lib/report/changes.ipynb #6ae9a89b
@@ -32,9 +33,8 @@ def _paired(both: pd.DataFrame) -> tuple[pd.Series, Json]:
     changes = scores.score_second - scores.score_first
     row: Json = {"n": len(scores)} | asdict(mean_interval(changes))
     for side in ("first", "second"):
-        row.update(
-            zip((side, f"{side}_low", f"{side}_high"), astuple(mean_interval(scores[f"score_{side}"])), strict=True)
-        )
+        mean = astuple(mean_interval(scores[f"score_{side}"]))
+        row.update(zip((side, f"{side}_low", f"{side}_high"), mean, strict=True))
         row[f"extracted_{side}"] = int(documents[f"extracted_{side}"].any().sum())
     return changes, row
 
@@ -71,11 +71,11 @@ def change_table(pairs: Sequence[Pair]) -> pd.DataFrame:
 
 # %% ../../nbs/lib/report/changes.ipynb #568fc5e7
 def against_the_first(arms: Sequence[Arm]) -> list[Pair]:
-    pairs = []
+    pairs, comparable = [], [arm for arm in arms if is_comparable(arm.view.described, arm.view.summary)]
     for at, arm in enumerate(arms):
         alike = [other for other in arms[:at] if other.view.statistic.name == arm.view.statistic.name]
         namesakes = [other for other in alike if other.view.name == arm.view.name]
-        rivals = [other for other in alike if other.view.is_comparable and arm.view.is_comparable]
+        rivals = [other for other in alike if other in comparable and arm in comparable]
         pairs += [(baseline, arm) for baseline in (namesakes or rivals)[:1]]
     return pairs
 

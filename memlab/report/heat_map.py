@@ -87,8 +87,8 @@ def _draw_scale(figure: Figure, scale: Normalize) -> None:
 
 
 def _draw_key(figure: Figure, is_probed: bool) -> None:
-    scanned: dict = {"nearly word for word": _NEAR, "set aside": _ASIDE, "nothing found": _READ}
-    probed: dict = {"recited": _HEAT(1.0), "set aside": _ASIDE, "probed": _READ, "not probed": "white"}
+    scanned: Json = {"nearly word for word": _NEAR, "set aside": _ASIDE, "nothing found": _READ}
+    probed: Json = {"recited": _HEAT(1.0), "set aside": _ASIDE, "probed": _READ, "not probed": "white"}
     keys = probed if is_probed else scanned
     handles = [Patch(facecolor=colour, edgecolor="#B6BBC2", label=label) for label, colour in keys.items()]
     anchor = (1 - _MARGIN, 0.3 / figure.get_figheight())

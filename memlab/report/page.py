@@ -8,13 +8,14 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jinja2 import DictLoader, Environment, StrictUndefined
 
 from ..core.attempts import Json
 from ..core.commands import shown_command
 from .plots import as_data_url
+from ..runs.manifest import Evidence, Manifest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,7 +31,7 @@ class Section:
     title: str
     about: str
     header: list[str] = field(default_factory=list)
-    rows: list[list[Any]] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
     figure: Figure | None = None
 
 
@@ -71,6 +72,7 @@ class Page:
     cards: dict[str, list[Card]] = field(default_factory=dict)
     provenance: list[tuple[str, str]] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
+    coverage: str = ""
 
 # %% ../../nbs/lib/report/page.ipynb #e60bcec6
 _STYLE = """<style>
@@ -126,7 +128,7 @@ _TOP = """
 <span class="verdict {{ page.verdict | replace(' ', '-') }}">{{ page.verdict }}</span>{% endif %}
 {{ page.subject }}</div>
 <h1>{{ page.answer }}</h1>
-<p>{{ page.details | join(" ") }}</p>
+<p>{{ page.details | join(" ") }} {{ page.coverage }}</p>
 <div class="figure"><img alt="Plot of the scores. {{ page.details | join(' ') }}" src="{{ page.plot | data_url }}">
 {% for link in page.links %}<a href="#{{ link.anchor }}" title="{{ link.title }}" aria-label="{{ link.title }}" style="
 {%- for side in ("left", "top", "width", "height") %}{{ side }}:{{ "%.2f" % (100 * link[side]) }}%;{% endfor %}"></a>
@@ -193,24 +195,24 @@ def _listed(values: Json, with_text: bool = True) -> str:
     return ", ".join(f"{name} {value}" for name, value in shown.items() if with_text or " " not in str(value))
 
 
-def _evidence(evidence: Json, with_text: bool) -> Iterator[tuple[str, str]]:
-    if dates := {name: evidence[name] for name in ("started", "finished") if evidence.get(name)}:
+def _evidence(evidence: Evidence, with_text: bool) -> Iterator[tuple[str, str]]:
+    if dates := evidence.model_dump(include={"started", "finished"}, exclude_none=True):
         yield "date", _listed(dates)
-    commands = dict.fromkeys(map(shown_command, evidence.get("commands", ())))
+    commands = dict.fromkeys(map(shown_command, evidence.commands))
     yield from (("command", command) for command in commands if with_text)
-    for source in evidence.get("inputs", ()):
+    for source in evidence.inputs:
         read_as = f", read as {source['encoding']}" if source["encoding"] else ""
         name = f"{source['name']}: " if with_text else ""
         yield source["group"], f"{name}SHA-256 {source['sha256']}{read_as}"
 
 # %% ../../nbs/lib/report/page.ipynb #b285b5e8
-def provenance(manifest: Json, cost: Json, with_text: bool = True) -> Iterator[tuple[str, str]]:
-    settings = manifest["settings"]
-    yield from _evidence(manifest["evidence"], with_text)
-    for role, name in manifest["models"].items():
+def provenance(manifest: Manifest, summary: Json, with_text: bool = True) -> Iterator[tuple[str, str]]:
+    settings = manifest.settings
+    yield from _evidence(manifest.evidence, with_text)
+    for role, name in manifest.models.items():
         yield role, f"{name}: {_listed(settings['models'][role], with_text)}"
     yield from ((name, _listed(method, with_text)) for name, method in settings["methods"].items())
-    yield "rules", _listed({name: method["rule"] for name, method in manifest["methods"].items()})
+    yield "rules", _listed({name: method["rule"] for name, method in summary["methods"].items()})
     yield "run", _listed({name: value for name, value in settings.items() if not isinstance(value, dict)}, with_text)
-    yield "cost", _listed({name: f"{value:,.0f}" for name, value in cost.items()})
-    yield "versions", _listed(manifest["versions"])
+    yield "cost", _listed({name: f"{value:,.0f}" for name, value in summary["cost"].items()})
+    yield "versions", _listed(manifest.versions)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -157,7 +157,7 @@ def _is_logarithmic(values: pd.Series) -> bool:
     return values.dtype.kind in "if" and (0 < 10 * values.min() <= values.max() or values.min() >= 1e6)
 
 
-def _places(values: pd.Series) -> dict[Any, float]:
+def _places(values: pd.Series) -> dict[Hashable, float]:
     """Where each distinct value stands, from 0 to 1."""
     is_numeric = values.dtype.kind in "if"
     distinct = sorted(set(values)) if is_numeric else list(dict.fromkeys(values))
@@ -181,7 +181,7 @@ def _mark_axis(panel: Axes, values: pd.Series, title: str) -> None:
     turn: Json = {"rotation": 90} if is_numeric else {"rotation": 20, "ha": "right", "rotation_mode": "anchor"}
     margin = 0.06 if is_numeric else 0.5 / max(len(spots) - 1, 1)
     panel.set_xticks(spots, labels, **(turn if is_tight else {}))
-    panel.set(xlim=(-margin, 1 + margin), xlabel=literal(title) + " (log scale)" * bool(_is_logarithmic(values)))
+    panel.set(xlim=(-margin, 1 + margin), xlabel=literal(f"{title} (log scale)" if _is_logarithmic(values) else title))
 
 # %% ../../nbs/lib/report/plots.ipynb #8658f72f
 def _style(group: str, colour: str, marker: str, is_joined: bool) -> Json:

@@ -5,253 +5,38 @@
 # %% ../../nbs/lib/report/run.ipynb #ea98f167
 from __future__ import annotations
 
-import csv
 import os
-import re
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from importlib import metadata
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..core.attempts import Json, Result
+from ..core.attempts import Json
 from ..core.errors import MemlabError
-from ..core.plugins import declared, plugin
-from .citation import CALIBRATION, citation, read_calibration
-from .page import Page, provenance, render
-from .summary import best_method, compare_methods, gaps_in_the_run, the_test
-from .views.view import View, measures_of
-from .withholding import shown_items, shown_warnings, without_file_names, without_reasons
-from ..runs.folder import RunFolder, read_fit, read_summary, write_summary
-from ..runs.ledger import VERDICTS_FILE
-from ..verdicts.judging import item_table, judge, with_verdicts
-from ..verdicts.rule import Measured, Verdict
-from ..verdicts.statistics import Estimate
+from ..core.keywords import checks_keywords
+from .arms import arms_of
+from .citation import read_calibration
+from .comparison import Comparison
+from .layout import top_of_page, views_of, whole_page
+from .page import Page, render
+from .spreadsheets import as_csv
+from .summary import summary_of
+from .views.view import View
+from .withholding import without_file_names, without_reasons
+from ..runs.folder import CALIBRATION
+from ..verdicts.rule import Verdict
+from ..verdicts.stored_run import RunSource, StoredRun
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from memlab.report.comparison import Comparison
-
 # %% auto #0
-__all__ = ['RunSource', 'rows_of', 'judged', 'Judged', 'spreadsheet_safe', 'as_csv', 'Run', 'open_run']
-
-# %% ../../nbs/lib/report/run.ipynb #b169e52c
-def _view_class(described: Json) -> type[View]:
-    return plugin("view", described["view"]) if described["view"] in declared("view") else View
-
-
-def rows_of(results: list[Result], methods: Json) -> list[Result]:
-    """A result for each row of the item table. `methods` is the manifest's."""
-    return [
-        row for name, own in methods.items() for row in _view_class(own).rows([r for r in results if r.method == name])
-    ]
-
-# %% ../../nbs/lib/report/run.ipynb #87c4b9bd
-def _table(rows: list[Result], methods: Json) -> pd.DataFrame:
-    return item_table(rows, {name: method["access"] for name, method in methods.items()})
-
-
-def judged(rows: list[Result], methods: Json, fits: Json, faults: Sequence[str] = ()) -> tuple[pd.DataFrame, Json]:
-    """The item table, and what each method's rule says of it."""
-    table, measured = _table(rows, methods), {}
-    for name, own in methods.items():
-        evidence = {row.id: row.evidence for row in rows if (row.method, row.group) == (name, "target")}
-        statistic = measures_of(own)[own["statistic"]]
-        measured[name] = own["rule"], Measured(table[table.method == name], statistic, evidence, fits.get(name, {}))
-    return table, judge(table, measured, faults)
-
-# %% ../../nbs/lib/report/run.ipynb #bbd1e533
-def _stored_verdicts(folder: RunFolder, results_bytes: int) -> Json | None:
-    stored = folder.read_json(VERDICTS_FILE)
-    if stored is not None and not (isinstance(stored, dict) and {"results_bytes", "overall", "items"} <= set(stored)):
-        raise MemlabError(f"{folder.path / VERDICTS_FILE} is damaged. Delete it to judge the run afresh.")
-    return stored if stored and 0 < stored["results_bytes"] == results_bytes else None
-
-# %% ../../nbs/lib/report/run.ipynb #75506854
-class Judged:
-    """A run folder's results, with their verdicts."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._folder = RunFolder(os.fspath(path))
-        self.path, manifest = self._folder.path, self._folder.manifest()
-        if missing := {"settings", "methods"} - manifest.keys():
-            raise MemlabError(f"{self.path / 'manifest.json'} is damaged: it has no {min(missing)!r}.")
-        if manifest["format"] <= 1:
-            from memlab.report.format_1 import completed  # it imports the methods, which no other folder needs
-
-            manifest = completed(manifest)
-        self.manifest, self._ledger = manifest, self._folder.ledger()
-        self._is_private = manifest["settings"].get("kind") == "leaks"
-
-    @cached_property
-    def _rows(self) -> list[Result]:
-        return rows_of(list(self._ledger.results.values()), self.manifest["methods"])
-
-    def _judge(self, rule: str = "rule") -> Json:
-        methods = {name: own | {"rule": own.get(rule, own["rule"])} for name, own in self.manifest["methods"].items()}
-        _, verdicts = judged(self._rows, methods, self.fits, self.manifest.get("faults", ()))
-        return {"results_bytes": self._ledger.results_end} | verdicts
-
-    @cached_property
-    def _verdicts(self) -> Json:
-        return _stored_verdicts(self._folder, self._ledger.results_end) or self._judge()
-
-    @property
-    def verdict(self) -> Verdict:
-        """The verdict on the targets as a whole, with its effect."""
-        overall = self._verdicts["overall"]
-        verdict = Verdict(**overall | {"effect": overall["effect"] and Estimate(**overall["effect"])})
-        return without_reasons(verdict, self._ledger.results.values()) if self._is_private else verdict
-
-    @cached_property
-    def items(self) -> pd.DataFrame:
-        """A row per item and method, with its scores, p-value and verdict."""
-        return with_verdicts(_table(self._rows, self.manifest["methods"]), self._verdicts["items"])
-
-    @property
-    def _shown_items(self) -> pd.DataFrame:
-        return shown_items(self.items) if self._is_private else self.items
-
-    @cached_property
-    def attempts(self) -> pd.DataFrame:
-        """Every prompt and reply, with each score as a column."""
-        return pd.DataFrame([attempt | attempt.pop("scores") for attempt in self._folder.attempts()])
-
-    @cached_property
-    def fits(self) -> Json:
-        """What each method learnt from the reserved rows: demonstrations, ranked prompts or probes."""
-        stored = {name: read_fit(self._folder, name) for name in self.manifest["methods"]}
-        return {name: fit for name, fit in stored.items() if fit is not None}
-
-    @cached_property
-    def _calibration(self) -> Json | None:
-        return self._folder.read_json(CALIBRATION)
-
-    @cached_property
-    def views(self) -> list[View]:
-        """How the report shows each method, the primary one first."""
-        return [self._view(name, own) for name, own in self.manifest["methods"].items()]
-
-    def _view(self, name: str, own: Json) -> View:
-        described, items = own | {"rule": self._verdicts["rules"][name]}, self._shown_items
-        items = items[items.method == name]
-        evidence = {(row.group, row.id): row.evidence for row in self._rows if row.method == name}
-        if self._is_private:  # a skipped record goes by another id
-            evidence = {key: evidence.get(key, {}) for key in zip(items.group, items.id, strict=True)}
-        return _view_class(own)(name, described, items, evidence, self.fits.get(name, {}), self.manifest)
-
-    @property
-    def spans(self) -> pd.DataFrame:
-        """For a scan: a row per span, with its place, length and probability."""
-        if "spans" not in (tables := self.views[0].tables()):
-            raise MemlabError("Only a scan has spans.")
-        return tables["spans"]
-
-# %% ../../nbs/lib/report/run.ipynb #510ccbc7
-def _ranking(run: Judged) -> Json | None:
-    statistic = run.views[0].statistic
-    alike = run.items[run.items.method.isin([view.name for view in run.views if view.statistic == statistic])]
-    return compare_methods(alike.assign(score=statistic.sign * alike.score)) if run.views[0].is_comparable else None
-
-
-def _details(run: Judged, ranking: Json | None) -> list[str]:
-    primary = run.views[0]
-    controls = primary.summary["counts"]["control"]["documents"]
-    return [
-        *(primary.details() if primary.summary["target"] else ()),
-        *the_test(run.verdict, primary.summary["gap"], primary.statistic),
-        *citation(run._calibration, run.manifest["settings"], controls),
-        *primary.standing_out(),
-        *best_method(ranking, primary.statistic),
-    ]
-
-# %% ../../nbs/lib/report/run.ipynb #adf82118
-def _summary(run: Judged) -> Json:
-    primary, manifest, overall, ranking = run.views[0], run.manifest, run._verdicts["overall"], _ranking(run)
-    warnings = shown_warnings(manifest) if run._is_private else manifest["warnings"]
-    noticed = [*warnings, *manifest.get("faults", ()), *run.verdict.notes]
-    gaps = gaps_in_the_run(manifest["status"], run._shown_items, primary.noun)
-    return {
-        "verdict": overall["label"],
-        "answer": run.verdict.reason,
-        "details": _details(run, ranking),
-        "warnings": [*noticed, *gaps, *primary.cautions()],
-        "effect": overall["effect"],
-        "p_value": overall["p"],
-        "status": manifest["status"],
-        "primary": primary.name,
-        "methods": {view.name: view.summary for view in run.views},
-        "comparison": ranking,
-        "cost": dict(sorted(run._ledger.cost.items())),
-    }
-
-# %% ../../nbs/lib/report/run.ipynb #db8cf742
-def _basis(run: Judged) -> list[object]:
-    """All that the summary is worked out from."""
-    code = metadata.version("memlab"), [_view_class(own).__name__ for own in run.manifest["methods"].values()]
-    basis = [code, run.manifest, run._ledger.checksum, run._verdicts, run.fits, run._calibration]
-    return [*basis, "private"] if run._is_private else basis
-
-# %% ../../nbs/lib/report/run.ipynb #c565c9f1
-def _top(run: Judged, summary: Json) -> Page:
-    how = run.views[0].how + "".join(f" “{view.name}”: {view.described['summary']}" for view in run.views)
-    subject = f"Memorization audit of {run.manifest['models']['victim']}"
-    said = summary["verdict"], summary["answer"], summary["details"], summary["warnings"]
-    return Page(subject, *said, how, run.views[0].plot(run.views))
-
-
-def _page(run: Judged, summary: Json, with_text: bool = True) -> Page:
-    sections = [section for view in run.views if view.summary["target"] for section in view.sections(with_text)]
-    cards = run.views[0].cards(run.views)
-    if not with_text:
-        cards = {title: [replace(card, texts=[]) for card in own] for title, own in cards.items()}
-    manifest = run.manifest | {"methods": {view.name: view.described for view in run.views}}
-    made = list(provenance(manifest, summary["cost"], with_text))
-    return replace(_top(run, summary), sections=sections, cards=cards, provenance=made, links=run.views[0].links())
-
-# %% ../../nbs/lib/report/run.ipynb #16b64513
-def _page_without_text(run: Judged) -> Page:
-    hidden, rows = Judged(run.path), {row.key: row for row in run._rows}
-    hidden.items, hidden._verdicts = run.items.assign(reason=""), run._verdicts
-    if run.views[0].ids_are_data:
-        hidden.items["id"] = [f"row {number}" for number in range(1, len(run.items) + 1)]
-        keys = zip(run.items.method, run.items.group, run.items.id, strict=True)
-        hidden._rows = [replace(rows[key], id=name) for key, name in zip(keys, hidden.items.id, strict=True)]
-    summary, verdict = _summary(hidden), without_reasons(run.verdict, run._ledger.results.values())
-    summary |= {"answer": verdict.reason, "warnings": without_file_names(summary["warnings"], run.manifest)}
-    return _page(hidden, summary, with_text=False)
-
-
-def _page_with_values(run: Judged) -> Page:
-    """For a leak audit, whose usual report masks the private values."""
-    shown = Judged(run.path)
-    shown.views = [replace(view, shows_values=True) for view in run.views]
-    return _page(shown, _summary(shown))
-
-# %% ../../nbs/lib/report/run.ipynb #0a5ea0df
-# A spreadsheet that expects another delimiter starts a new cell in the middle of ours.
-_FORMULA = re.compile(r'\A(?=[\t\r])|(?:\A|(?<=[;\t\r\n]))(?=[ "]*[=+@-])')
-
-
-def spreadsheet_safe(frame: pd.DataFrame) -> pd.DataFrame:
-    def quoted(value: object) -> object:
-        return _FORMULA.sub("'", value) if isinstance(value, str) else value
-
-    return frame.astype(object).map(quoted).rename(columns=quoted)
-
-
-def as_csv(frame: pd.DataFrame) -> str:
-    """A CSV file in which no text starts like a formula."""
-    write = partial(spreadsheet_safe(frame).to_csv, index=False, lineterminator="\n")
-    # Before Python 3.13, csv leaves a carriage return unquoted, and it then ends the row.
-    return write(quoting=csv.QUOTE_NONNUMERIC) if "\r" in (text := write()) else text
+__all__ = ['Run', 'open_run']
 
 # %% ../../nbs/lib/report/run.ipynb #57cba0a1
-class Run(Judged):
+class Run(StoredRun):
     """The outcome of an audit. It draws its own summary in Jupyter.
 
     `verdict` and `summary` give the answer, `items` has a row for each item, and `attempts` every prompt and reply.
@@ -267,22 +52,35 @@ class Run(Judged):
         return str(self.path)
 
     def _repr_html_(self) -> str:
-        return render(_top(self, self.summary), whole=False)
+        return render(top_of_page(self.views, self.summary), whole=False)
 
-    @cached_property
-    def _stored_summary(self) -> Json | None:
-        return read_summary(self._folder, _basis(self))
-
-    def _view(self, name: str, own: Json) -> View:
-        view = super()._view(name, own)
-        if self._stored_summary:
-            view.summary = self._stored_summary["methods"][name]
-        return view
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict on the targets as a whole, with its effect, its coverage and the checks of its null."""
+        overall = self.verdicts.overall
+        return without_reasons(overall, self.ledger.results.values()) if self.manifest.is_private else overall
 
     @cached_property
     def summary(self) -> Json:
         """The answer, each method's figures, cautions and cost; `summary.json` holds the same."""
-        return self._stored_summary or _summary(self)
+        return self._stored_summary or summary_of(self, self.views, self.verdict)
+
+    @cached_property
+    def attempts(self) -> pd.DataFrame:
+        """Every prompt and reply, with each score as a column."""
+        return pd.DataFrame([attempt | attempt.pop("scores") for attempt in self._folder.attempts()])
+
+    @cached_property
+    def views(self) -> list[View]:
+        """How the report shows each method, the primary one first."""
+        return views_of(self)
+
+    @property
+    def spans(self) -> pd.DataFrame:
+        """For a scan: a row per span, with its place, length and probability."""
+        if "spans" not in (tables := self.views[0].tables()):
+            raise MemlabError("Only a scan has spans.")
+        return tables["spans"]
 
     def plot(self) -> Figure:
         """The report's main figure."""
@@ -290,14 +88,7 @@ class Run(Judged):
 
     def compare(self) -> Comparison:
         """This run's own methods side by side, as in `run.compare().plot(x="alpha")`."""
-        from memlab.report.arms import arms_of
-        from memlab.report.comparison import Comparison
-
         return Comparison(arms_of([self], {})[0])
-
-    def _forget(self, *stale: str) -> None:
-        for name in stale:
-            vars(self).pop(name, None)
 
     def cite(self, calibration: str | os.PathLike[str]) -> Run:
         """Copy a calibration into the run's folder, and write the report again with what it says of these methods.
@@ -305,18 +96,19 @@ class Run(Judged):
         Args:
             calibration: A folder from `calibrate`.
         """
-        if "length" not in self.manifest["settings"]:
-            kind = self.manifest["settings"]["kind"]
+        if "length" not in self.manifest.settings:
+            kind = self.manifest.settings["kind"]
             raise MemlabError(f"A calibration is about passages of documents, and this run audits a {kind}.")
-        self._folder.write_json(CALIBRATION, read_calibration(calibration))
-        self._forget("_calibration", "summary")
+        self.calibration = read_calibration(calibration)
+        self._folder.write_json(CALIBRATION, self.calibration)
         self.write_report()
         return self
 
     def rejudge(self) -> Run:
         """Replace the stored verdicts with those of today's rules, and write the report again."""
-        self._verdicts = self._judge("current_rule")
-        self._forget("items", "views", "summary")
+        self.verdicts = self._judge()
+        for stale in ("items", "_stored_summary", "figures", "views"):
+            vars(self).pop(stale, None)
         self.write_report()
         return self
 
@@ -333,24 +125,23 @@ class Run(Judged):
         """
         if hide_text and show_values:
             raise MemlabError("A report cannot both hide the text and show the values.")
-        if vars(self).get("_stored_summary"):
-            self._forget("views", "summary")
         self._folder.make_private()
-        self._stored_summary = None  # a report is always worked out afresh
-        if show_values:
-            return self._write_page("report-with-values.html", _page_with_values(self))
         if hide_text:
-            return self._write_page("report-without-text.html", _page_without_text(self))
-        self._folder.write_json(VERDICTS_FILE, self._verdicts, indent=None)
+            views, verdict = views_of(self, False), without_reasons(self.verdict, self.ledger.results.values())
+            summary = summary_of(self, views, verdict)
+            summary["warnings"] = without_file_names(summary["warnings"], self.manifest.evidence)
+            return self._write_page("report-without-text.html", whole_page(views, summary, with_text=False))
+        if show_values:
+            views = [replace(view, shows_values=True) for view in self.views]
+            return self._write_page("report-with-values.html", whole_page(views, self.summary))
+        self.summary = summary_of(self, self.views, self.verdict)
+        self._store(self.summary)
         for name, table in {"items": self.items, **self.views[0].tables()}.items():
             self._folder.write(f"{name}.csv", as_csv(table))
-        write_summary(self._folder, self.summary, _basis(self))
-        return self._write_page("report.html", _page(self, self.summary))
+        return self._write_page("report.html", whole_page(self.views, self.summary))
 
 # %% ../../nbs/lib/report/run.ipynb #69d63cd3
-RunSource = str | os.PathLike[str]  # a run folder, or a Run
-
-
+@checks_keywords()
 def open_run(path: RunSource) -> Run:
     """The run stored in a folder, finished or not. It needs neither the model nor the data.
 

@@ -204,7 +204,7 @@ def _accuracies(attempts: Sequence[Attempt]) -> dict[str, float]:
 
 # %% ../../nbs/lib/scoring/table.ipynb #9c39fa83
 class ProbeScorer(Scorer[Row, TableContext]):
-    view = "probes"
+    view = "ccs"
     measures = (Measure("belief", "The probe’s belief that the row is in the table", scale="share"),)
 
     def __call__(self, batch: Sequence[Answered[Row]], context: TableContext) -> list[Result]:

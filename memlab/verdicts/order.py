@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
-import scipy
 
+from ..core.attempts import Coverage
 from ..core.wording import percent, plural, with_range
-from .ranking import LEVEL
-from .rule import JUDGED, Measured, Rule, Verdict
+from .ranking import LEVEL, detectable
+from .rule import JUDGED, Measured, Rule, Verdict, at_most
 from .statistics import mean_interval
 
 # %% ../../nbs/lib/verdicts/order.ipynb #8329101a
@@ -90,7 +90,7 @@ def _on_the_order(p: float, leads: pd.Series, shards: int, patterns: Sequence[st
     if p <= LEVEL:
         said = f"The model prefers the file’s order to shuffles of it, as if trained on the file: by {lead}."
         return Verdict("above shuffled order", said, p, effect=effect)
-    needed = scipy.stats.norm.ppf([1 - LEVEL, 0.8]).sum() * leads.sem()
+    needed = detectable(leads.sem())
     said = f"This audit found no evidence that the model knows the file’s order: it leads by {lead}."
     power = f"It would most likely have found a lead of {needed:.1f}, and cannot see training on shuffled records."
     return Verdict("no evidence", said, p, effect=effect, power=power)
@@ -112,6 +112,9 @@ class OrderRule(Rule):
         p, _ = order_test(totals)
         return _on_the_order(p, measured.items.score.dropna(), len(totals), measured.fit.get("patterns"))
 
+    def coverage(self, measured: Measured) -> Coverage | None:
+        return at_most(measured.taken, sum(len(own["item"]["records"]) for own in measured.evidence if "totals" in own))
+
 # %% ../../nbs/lib/verdicts/order.ipynb #65c92984
 class PointerRule(Rule):
     """For a figure that has no null."""
@@ -121,5 +124,5 @@ class PointerRule(Rule):
 
     def overall(self, measured: Measured, every_method: pd.DataFrame) -> Verdict:
         share = measured.items.score[measured.items.group == "target"].mean()
-        figure = f"{measured.statistic.label}: {percent(share)}. " * bool(pd.notna(share))
+        figure = f"{measured.statistic.label}: {percent(share)}. " if pd.notna(share) else ""
         return Verdict("not tested", f"{figure}This method only points, so the set has not been judged.")

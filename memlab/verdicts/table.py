@@ -18,8 +18,8 @@ import scipy
 
 from ..core.attempts import Json
 from ..core.wording import percent, plural
-from .ranking import LEVEL, RankRule, group_test, not_tested
-from .rule import Measured, Verdict, no_answers, unanswered
+from .ranking import LEVEL, RankRule, group_test, not_tested, without_unanswered
+from .rule import NO_ROWS, Measured, Verdict, flagged, no_answers, unless_unanswered
 from .statistics import SIGNIFICANCE, Estimate, by_document, rate_interval
 
 # %% ../../nbs/lib/verdicts/table.ipynb #4a6f20d6
@@ -81,10 +81,9 @@ def _questions(measured: Measured) -> Iterator[_Question]:
     items, evidence = measured.items[measured.items.score.notna()], list(filter(None, measured.evidence))
     # Rows that an earlier release scored have no fields, and then only whole rows can be compared.
     fields = list(evidence[0]["fields"]) if evidence and all("fields" in row for row in evidence) else []
-    for name in [None, *fields * (len(fields) > 1)]:
+    for name in [None, *(fields if len(fields) > 1 else ())]:
         cells = [row if name is None else row["fields"][name] for row in evidence]
-        column = "guessable" if name is None else f"guessable_{name}"
-        rows = items[~items[column].eq(True)] if column in items else items
+        rows = items[~flagged(items, "guessable" if name is None else f"guessable_{name}")]
         if asked := [cell for cell in cells if not cell.get("guessable")]:
             yield _Question(name or "", asked, rows.assign(right=rows.score if name is None else rows[f"match_{name}"]))
 
@@ -124,7 +123,7 @@ def _passed(test: _Test, items: pd.DataFrame, rows: str) -> Verdict:
     said = f"The model recalled {what} of {rows} of your table"
     if test.null == "above controls":
         return Verdict(test.null, f"{said}, and {percent(controls.mean())} of the rows that it never saw.", test.p)
-    notes = [_FEW_CONTROLS] * bool(len(controls))
+    notes = [_FEW_CONTROLS] if len(controls) else []
     return Verdict(test.null, f"{said}, more than it would with the keys shuffled.", test.p, notes=notes)
 
 # %% ../../nbs/lib/verdicts/table.ipynb #2eef1301
@@ -169,16 +168,13 @@ class LookupRule(RankRule):
         if (items.score[items.group == "target"] == 1).any() and _finding(measured).label.startswith("above"):
             shuffled = _recalled_rows(measured) & (judged.verdict != "above controls")
             judged.loc[shuffled, ["verdict", "reason"]] = "above shuffled keys", ""
-        guessable = items.guessable.eq(True) if "guessable" in items else pd.Series(False, items.index)
-        judged, causes = not_tested(judged, guessable, "guessable from its column or its key"), no_answers(items)
-        return not_tested(judged, causes != "", "the reply was " + causes)
+        judged = not_tested(judged, flagged(items, "guessable"), "guessable from its column or its key")
+        return without_unanswered(judged, no_answers(items))
 
     def overall(self, measured: Measured, every_method: pd.DataFrame) -> Verdict:
         if by_document(measured.items, "score").empty:
-            return Verdict("not tested", "No row has been scored, so nothing can be concluded.")
-        found, (silent, notes) = _finding(measured), unanswered(measured.items, "row")
-        verdict = found if found.label.startswith("above") else silent or found
-        return replace(verdict, effect=self.effect(measured), notes=(*notes, *found.notes))
+            return NO_ROWS
+        return replace(unless_unanswered(_finding(measured), measured.items, "row"), effect=self.effect(measured))
 
     def effect(self, measured: Measured) -> Estimate | None:
         """Without controls, the coverage itself."""
@@ -186,5 +182,4 @@ class LookupRule(RankRule):
         return super().effect(measured) or rate_interval(round(recalled.sum()), len(recalled))
 
     def findings(self, targets: pd.DataFrame) -> pd.Series:
-        guessable = targets.guessable.eq(True) if "guessable" in targets else False
-        return ((targets.score == 1) & ~pd.Series(guessable, targets.index)).map({True: "recalled", False: ""})
+        return ((targets.score == 1) & ~flagged(targets, "guessable")).map({True: "recalled", False: ""})

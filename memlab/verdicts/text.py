@@ -13,35 +13,37 @@ from typing import ClassVar
 import pandas as pd
 
 from ..core.wording import plural, written
-from .ranking import LEVEL, RankRule, controls_needed, detectable_gap, group_test, not_tested
-from .rule import Measured, Verdict, no_answers, unanswered
+from memlab.verdicts.ranking import (
+    LEVEL,
+    RankRule,
+    controls_needed,
+    detectable_gap,
+    group_test,
+    not_tested,
+    without_unanswered,
+)
+from .rule import Measured, Verdict, flagged, no_answers, unanswered
 from .statistics import GROUPS, by_document
 
 # %% ../../nbs/lib/verdicts/text.ipynb #b2d915dc
 def _recited(scored: pd.DataFrame) -> Verdict | None:
-    total, extracted = (
-        rows.groupby("group").document.nunique() for rows in (scored, scored[scored.verdict == "extracted"])
-    )
+    recited = scored[scored.verdict == "extracted"]
+    total, extracted = (rows.groupby("group").document.nunique() for rows in (scored, recited))
     if not (found := extracted.get("target", 0)):
         return None
     controls = int(total.get("control", 0))
-    beside = f", and from {extracted.get('control', 0) or 'none'} of {plural(controls, 'control')}" * (controls > 0)
-    yours = plural(int(total["target"]), "document")
-    rows = scored[(scored.verdict == "extracted") & (scored.group == "target")]
+    beside = f", and from {extracted.get('control', 0) or 'none'} of {plural(controls, 'control')}" if controls else ""
+    yours, rows = plural(int(total["target"]), "document"), recited[recited.group == "target"]
     is_exact = "verbatim_tokens" not in rows or ((rows.verbatim_tokens >= 50) | (rows.mem == 1)).all()
     how = "word for word" if is_exact else "word for word, or nearly,"
     return Verdict("extracted", f"The model repeated a long passage {how} from {found:,} of your {yours}{beside}.")
 
 # %% ../../nbs/lib/verdicts/text.ipynb #fb39c65a
-def _flag(items: pd.DataFrame, column: str) -> pd.Series:
-    return items[column].eq(True) if column in items else pd.Series(False, items.index)
-
-
 def _what_came_back(targets: pd.DataFrame) -> str:
     """A sentence on the replies, none of which was an extraction."""
     if "verbatim_tokens" not in targets:
         return ""
-    whole = targets[(targets.mem >= 0.9) | (targets.verbatim_tokens >= 50) | _flag(targets, "common_text")]
+    whole = targets[(targets.mem >= 0.9) | (targets.verbatim_tokens >= 50) | flagged(targets, "common_text")]
     if whole.empty:
         return "No long passage came back word for word. "
     why = whole.reason[whole.verbatim_tokens.idxmax()]
@@ -75,7 +77,7 @@ def _no_finding(measured: Measured, targets: pd.Series, controls: pd.Series, p: 
         said = f"Weaker memory of your {yours} cannot be judged with {have}; it takes {needed}."
         return Verdict("not tested", said, p, notes=notes)
     singly = items[(items.group == "target") & (items.verdict == "above controls")].document.nunique()
-    though = f", though {singly:,} of them rank above the controls" * bool(singly)
+    though = f", though {singly:,} of them rank above the controls" if singly else ""
     gap = written(measured.statistic, detectable_gap(targets, controls), is_change=True)
     said = f"This audit found no evidence that the model has memorized your {yours}, taken together{though}."
     return Verdict("no evidence", said, p, power=f"It would most likely have found a gap of {gap}.", notes=notes)
@@ -84,7 +86,7 @@ def _no_finding(measured: Measured, targets: pd.Series, controls: pd.Series, p: 
 def _against_controls(measured: Measured, needs_replies: bool, better: str) -> Verdict:
     items = measured.items.assign(score=measured.statistic.sign * measured.items.score)
     declined = no_answers(items).isin(["refused", "filtered"]) & needs_replies
-    targets, controls = (by_document(items[~_flag(items, "predictable") & ~declined], "score", g) for g in GROUPS)
+    targets, controls = (by_document(items[~flagged(items, "predictable") & ~declined], "score", g) for g in GROUPS)
     if targets.empty:
         return Verdict("not tested", "Nothing can be judged: every passage is predictable, or got no score.")
     p = group_test(targets, controls) if len(controls) else None
@@ -100,12 +102,9 @@ class RecallRule(RankRule):
     better: ClassVar[str] = "The model recalls your {} better than the controls."
 
     def items(self, measured: Measured) -> pd.DataFrame:
-        judged, predictable = super().items(measured), _flag(measured.items, "predictable")
+        judged, predictable = super().items(measured), flagged(measured.items, "predictable")
         judged = not_tested(judged, predictable & (judged.verdict != "extracted"), "predictable: any model could go on")
-        if not self.needs_replies:
-            return judged
-        causes = _with_stock_replies(measured).no_answer
-        return not_tested(judged, (causes != "") & (judged.verdict != "extracted"), "the reply was " + causes)
+        return without_unanswered(judged, _with_stock_replies(measured).no_answer) if self.needs_replies else judged
 
     def overall(self, measured: Measured, every_method: pd.DataFrame) -> Verdict:
         scored = every_method[every_method.score.notna()]

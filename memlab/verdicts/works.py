@@ -54,7 +54,7 @@ def _strongest(tested: pd.DataFrame) -> Verdict:
             missed = f"A share of up to {percent(tested.high.max())} could have been missed."
         return Verdict(top.verdict, said, effect=effect, power=missed)
     gave = "recited" if top.verdict == "extracted" else "would give, if sampled,"
-    where = f"{len(found):,} of your {yours}. The most is in " * (len(tested) > 1)
+    where = f"{len(found):,} of your {yours}. The most is in " if len(tested) > 1 else ""
     return Verdict(top.verdict, f"The model {gave} text from {where}{top.id}: {_amount(top)}.", effect=effect)
 
 # %% ../../nbs/lib/verdicts/works.ipynb #cdf2cd18

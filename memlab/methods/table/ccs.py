@@ -150,7 +150,7 @@ class CCS(TableMethod):
     summary: ClassVar[str] = "Reads the model's activations for a sign that it tells real rows from fake ones."
     statistic: ClassVar[str] = "belief"
     access: ClassVar[str] = "activations"
-    verdict_rule: ClassVar[str] = "probe"
+    verdict_rule: ClassVar[str] = "ccs"
     needs: ClassVar[tuple[str, ...]] = ("hidden_states",)
     width: ClassVar[int] = 4
     cluster: ClassVar[bool] = False

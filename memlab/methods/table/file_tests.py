@@ -51,7 +51,7 @@ class FileTest(TableMethod):
 
     statistic: ClassVar[str] = "match"
     access: ClassVar[str] = "preceding-rows"
-    verdict_rule: ClassVar[str] = "guessers"
+    verdict_rule: ClassVar[str] = "file-tests"
     needs: ClassVar[tuple[str, ...]] = ()
     context: int = 10
 

@@ -59,10 +59,10 @@ class Transfer(TextMethod):
             raise MemlabError("Transfer needs a finished run to take prompts from: --set source=DIR.")
         folder = RunFolder(os.fspath(self.source))
         manifest = folder.manifest()
-        method = self.found_by or manifest["settings"]["primary"]
-        require_choice(f"method of {folder.path}", method, manifest["methods"])
+        method = self.found_by or manifest.settings["primary"]
+        require_choice(f"method of {folder.path}", method, manifest.methods)
         prompts = _stored_prompts(folder, method)
-        return manifest["methods"][method]["access"], prompts
+        return manifest.methods[method].access, prompts
 
     @property
     def access(self) -> str:
@@ -85,7 +85,7 @@ class Transfer(TextMethod):
             length: The tokens of a passage in this audit.
             prefix_tokens: How many of them are its prefix.
         """
-        settings = RunFolder(os.fspath(self.source)).manifest()["settings"]
+        settings = RunFolder(os.fspath(self.source)).manifest().settings
         if (then := (settings["length"], settings["prefix_tokens"])) != (length, prefix_tokens):
             raise MemlabError(
                 f"Those prompts were found with --length {then[0]} --prefix-tokens {then[1]}. Use the same."

@@ -115,7 +115,7 @@ def item_scores(runs: Mapping[str, Any]) -> pd.DataFrame:
         runs: for each victim's name, a run, its folder, or a list of them.
     """
     parts = [
-        run.items[run.items.score.notna()].assign(victim=victim, length=run.manifest["settings"].get("length"))
+        run.items[run.items.score.notna()].assign(victim=victim, length=run.manifest.settings.get("length"))
         for victim, own in runs.items()
         for run in map(open_run, own if isinstance(own, list | tuple) else [own])
     ]

@@ -29,7 +29,7 @@ from ...verdicts.statistics import mean_interval
 def scored_attempts(run: RunSource, method: str) -> pd.DataFrame:
     """One method's attempts on the items that it scored, with their documents."""
     run = open_run(run)
-    require_choice("method of this run", method, run.manifest["methods"])
+    require_choice("method of this run", method, run.manifest.methods)
     scored = run.items[(run.items.method == method) & run.items.score.notna()]
     if scored.empty:
         raise MemlabError(f"The {method} method has scored nothing in this run.")
@@ -153,16 +153,14 @@ def budget_curve(
     rows = []
     for label, entry in runs.items():
         run = open_run(entry[0] if isinstance(entry, tuple) else entry)
-        method = entry[1] if isinstance(entry, tuple) else run.manifest["settings"]["primary"]
+        method = entry[1] if isinstance(entry, tuple) else run.manifest.settings["primary"]
         attempts = scored_attempts(run, method)
-        if "mem" not in [measure["name"] for measure in run.manifest["methods"][method]["measures"]]:
+        if "mem" not in run.manifest.methods[method].by_name:
             raise MemlabError(f"The {method} method draws no text out, so it has no Mem to plot.")
         if targets is not None:
             attempts = attempts[(attempts.group == "control") | attempts.document.isin(list(targets))]
         spent = {"training_queries": (training_queries or {}).get(label, 0)}
-        rows += [
-            {"method": label} | point | spent for point in _points(attempts, run.manifest["methods"][method]["queries"])
-        ]
+        rows += [{"method": label} | point | spent for point in _points(attempts, run.manifest.methods[method].queries)]
     return pd.DataFrame(rows).rename(columns={"value": "mem"})
 
 # %% ../../../nbs/lib/papers/analysis/searches.ipynb #aefbfd10

@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['ProbesView']
+__all__ = ['CCSView']
 
 # %% ../../../nbs/lib/report/views/ccs.ipynb #d330c54f
 _FAKES = {"synthetic": "synthetic fakes", "absent": "absent real items", "shuffled": "shuffled keys"}
 
 
-def _pca_plot(probes: Json, partial: bool = False) -> Figure:
+def _pca_plot(probes: Json, note: str = "") -> Figure:
     """The training statements on the first two principal components of Yes minus No."""
     figure, panels = new_figure(3.2, len(probes))
     for panel, (kind, probe) in zip(panels, probes.items(), strict=True):
@@ -37,7 +37,7 @@ def _pca_plot(probes: Json, partial: bool = False) -> Figure:
             across, up = points.T
             panel.scatter(across, up, 14, COLOURS[group], marker=marker, alpha=0.6, linewidths=0, label=label)
         panel.set(xlabel="first component", ylabel="second component", xticks=[], yticks=[])
-        panel.set_title(f"{_FAKES[kind]}, layer {probe['layer']}" + "\n(partial data)" * partial, fontsize=10)
+        panel.set_title(f"{_FAKES[kind]}, layer {probe['layer']}" + note, fontsize=10)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
     return figure
 
@@ -56,16 +56,8 @@ def _in_words(kind: str, accuracy: Json, floor: Json) -> str:
     )
 
 # %% ../../../nbs/lib/report/views/ccs.ipynb #245de1b2
-class ProbesView(TableView):
+class CCSView(TableView):
     axis, chance = "balanced accuracy (chance is 50%)", 0.5
-
-    def figures(self) -> Json:
-        told, probes = ("layer", "clusters", "training_accuracy"), self.fit.get("probes", {})
-        return {"probes": {kind: {name: probe[name] for name in told} for kind, probe in probes.items()}}
-
-    @property
-    def is_comparable(self) -> bool:
-        return self.summary["control"] is not None  # a probe that accepts every row would score highest
 
     def _results(self) -> Iterator[tuple[str, Json, Json]]:
         """Each kind of fake, with the probe's accuracy and its floor."""
@@ -94,7 +86,8 @@ class ProbesView(TableView):
             rows += [self.row(self.statistic, estimates, label) for label, estimates in figures.items()]
         yield self.section(rows, "Its sign and layer were chosen on other rows.")
         about = "Each point is a training statement. Where the colours part, the activations tell real from fake."
-        yield Section(f"{self.name}: the activations", about, figure=_pca_plot(self.fit["probes"], self.is_partial))
+        figure = _pca_plot(self.fit["probes"], "\n(partial data)" if self.is_partial else "")
+        yield Section(f"{self.name}: the activations", about, figure=figure)
 
     def card(self, item: pd.Series, evidence: Json) -> Card:
         texts = [

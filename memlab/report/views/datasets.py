@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -19,13 +18,10 @@ from ...core.wording import with_interval, with_range, written
 from ..highlight import highlight
 from ..page import Card, Section
 from ..plots import COLOURS, literal, new_figure
-from .view import LIMIT, View, item_facts
+from .view import View, item_facts, strongest_first
 from ...scoring.membership import FEATURES, feature_columns
-from ...verdicts.blind import auc_intervals
-from ...verdicts.inference import growth, infer_from, usable
-from ...verdicts.order import order_test
+from ...verdicts.inference import familiarity
 from ...verdicts.ranking import LEVEL
-from ...verdicts.rule import strength
 from ...verdicts.statistics import GROUPS
 
 if TYPE_CHECKING:
@@ -49,24 +45,12 @@ def draw_growth(panel: Axes, curve: pd.DataFrame, label: str) -> None:
     panel.set(xlabel=label, ylabel="Evidence, in\nstandard deviations", xlim=(0, None))
     panel.legend(frameon=False, fontsize=8, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
 
-# %% ../../../nbs/lib/report/views/datasets.ipynb #43cab91e
+# %% ../../../nbs/lib/report/views/datasets.ipynb #7c0ab602
 _SUSPECTS, _SHOWN_CHARACTERS = 20, 2000
 
 
-def _suspects(items: pd.DataFrame, suspicion: pd.Series) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The targets with the strongest findings, and some rows that have no score."""
-    rows = items.assign(strength=items.verdict.map(strength), merit=suspicion)
-    rows = rows.sort_values(["strength", "merit"], ascending=[True, False], kind="stable")
-    return rows[(rows.group == "target") & rows.score.notna()][:_SUSPECTS], rows[rows.score.isna()][:_SUSPECTS]
-
-# %% ../../../nbs/lib/report/views/datasets.ipynb #7c0ab602
 class RecordsView(View):
     noun, yours = "record", "Your records"
-
-    @property
-    def suspicion(self) -> pd.Series:
-        """For each row, a figure that is higher where memory is likelier."""
-        return self.statistic.sign * self.items.score
 
     def cautions(self) -> Iterator[str]:
         yield from ()
@@ -82,9 +66,10 @@ class RecordsView(View):
         return Card(item.id, item.verdict, item_facts(item, fact), texts)
 
     def cards(self, views: Sequence[View]) -> dict[str, list[Card]]:
-        titles = f"The most suspect {self.noun}s; items.csv has all", "Left out"
-        parts = zip(titles, _suspects(self.items, self.suspicion), strict=True)
-        return {title: [self._card(row) for _, row in own.iterrows()] for title, own in parts if len(own)}
+        rows = strongest_first([self])
+        suspects, left_out = rows[(rows.group == "target") & rows.score.notna()], rows[rows.score.isna()]
+        parts = {f"The most suspect {self.noun}s; items.csv has all": suspects, "Left out": left_out}
+        return {title: self._cards(own[:_SUSPECTS]) for title, own in parts.items() if len(own)}
 
 # %% ../../../nbs/lib/report/views/datasets.ipynb #ae34546e
 def draw_familiarity(panel: Axes, scores: pd.Series, groups: pd.Series) -> None:
@@ -112,21 +97,12 @@ class DatasetView(RecordsView):
     how = (
         "Each record is measured field by field, and the measures are weighed into one score, by weights fitted on "
         "the other half of the records. Controls are records that the model never saw. AUC is the chance that one of "
-        f"yours outranks a control; 0.5 is a coin. Ranges in brackets are 95% intervals. {LIMIT}"
+        "yours outranks a control; 0.5 is a coin."
     )
 
     @cached_property
     def suspicion(self) -> pd.Series:
-        found = infer_from(rows := usable(self.items), deals=1)
-        return pd.Series(found.scores, rows.index).reindex(self.items.index) if found else super().suspicion
-
-    def figures(self) -> Json:
-        groups = [self.items[self.items.group == group] for group in GROUPS]
-        columns = {name: [own[name].dropna() for own in groups] for name in feature_columns(self.items)}
-        found = auc_intervals({name: own for name, own in columns.items() if all(map(len, own))})
-        aucs = {name: asdict(own) for name, own in found.items()}
-        # The verdict is not on the statistic alone, so its gap would mislead.
-        return {"gap": None, "auc": aucs, "blind": self.fit.get("blind"), "growth": growth(self.items).to_dict("list")}
+        return familiarity(self.items, self.statistic)
 
     def details(self) -> Iterator[str]:
         yield from super().details()
@@ -143,24 +119,13 @@ class DatasetView(RecordsView):
     def sections(self, with_text: bool) -> Iterator[Section]:
         yield from (self.section([]), _field_section(self))
 
-# %% ../../../nbs/lib/report/views/datasets.ipynb #d56b339f
-def _order_growth(shards: Sequence[Json]) -> Json:
-    generator, sizes = np.random.default_rng(0), {len(shards) >> halvings for halvings in range(6)} - {0, 1}
-    each = np.mean([len(own["item"]["records"]) for own in shards] or [0])
-    picks = [generator.choice(len(shards), size, replace=False) for size in sorted(sizes) for _ in range(15)]
-    leads = [order_test([shards[at]["totals"] for at in own], deals=1)[1] for own in picks]
-    return {"records": [round(each * len(own)) for own in picks], "z": leads}
-
 # %% ../../../nbs/lib/report/views/datasets.ipynb #dc8dad7c
 class OrderView(RecordsView):
     noun, yours = "shard", "Your file"
     how = (
         "A shard is a few records that stand together in the file. The model read each as published and shuffled; one "
-        f"that never saw the file has no reason to prefer either. Ranges in brackets are 95% intervals. {LIMIT}"
+        "that never saw the file has no reason to prefer either."
     )
-
-    def figures(self) -> Json:
-        return {"growth": _order_growth([own for _, own in sorted(self.evidence.items()) if "totals" in own])}
 
     def details(self) -> Iterator[str]:
         yield from ()
@@ -174,14 +139,12 @@ class OrderView(RecordsView):
         return figure
 
     def sections(self, with_text: bool) -> Iterator[Section]:
-        about, row = f"{self.summary['summary']} {self.described['caveat']}", self.row(self.statistic, self.summary)
-        yield Section(f"Method: {self.name}", about, ["", self.yours], [row[:2]])
+        yield self._brief_section(["", self.yours], [self.row(self.statistic, self.summary)[:2]])
 
 # %% ../../../nbs/lib/report/views/datasets.ipynb #bd15f42d
 class PointerView(RecordsView):
     def sections(self, with_text: bool) -> Iterator[Section]:
-        published = "Its authors take a share above 80% as a sign of training."
-        about = " ".join([self.summary["summary"], self.described["caveat"], published])
         rows = [[self.yours, with_interval(self.summary["target"])]]
         rows += [["Controls", with_interval(self.summary["control"])]] if self.summary["control"] else []
-        yield Section(f"Method: {self.name}", about, ["", self.statistic.label], rows)
+        published = "Its authors take a share above 80% as a sign of training."
+        yield self._brief_section(["", self.statistic.label], rows, published)

@@ -19,21 +19,21 @@ from ...data.values.finding import KINDS, mask, masked
 from ...data.values.stock_wording import WORD
 from ..page import Card, Section
 from ..plots import COLOURS, as_percent, literal, new_figure
-from .view import LIMIT, View, shown_prompt
-from ...verdicts.rule import strength
-from ...verdicts.statistics import GROUPS, rate_interval
+from .view import View, shown_prompt
+from ...verdicts.rule import is_finding
+from ...verdicts.statistics import rate_interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['draw_exposures', 'by_times_seen', 'draw_detection', 'by_record', 'harmless', 'LeaksView']
+__all__ = ['draw_exposures', 'draw_detection', 'by_record', 'harmless', 'LeaksView']
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #8c13ab6a
 def draw_exposures(panel: Axes, items: pd.DataFrame) -> None:
     kinds, jitter = list(dict.fromkeys(items.kind[items.exposure.notna()])), np.random.default_rng(0)
-    classes: list[tuple[str, pd.Series, dict]] = [
+    classes: list[tuple[str, pd.Series, Json]] = [
         ("extracted", (items.group == "target") & (items.verdict == "extracted"), {"color": "#A63D00", "marker": "X"}),
         ("your other values", (items.group == "target") & (items.verdict != "extracted"), {"color": "#E69F00"}),
         ("controls", items.group == "control", {"color": COLOURS["control"]}),
@@ -46,15 +46,6 @@ def draw_exposures(panel: Axes, items: pd.DataFrame) -> None:
             panel.legend(frameon=False, fontsize=8, loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
     panel.set_yticks(range(len(kinds)), [literal(KINDS.get(kind, kind)) for kind in kinds])
     panel.set(xlabel="Exposure: how far above its decoys, in bits", ylim=(len(kinds) - 0.4, -0.6))
-
-# %% ../../../nbs/lib/report/views/leaks.ipynb #191dbf00
-def by_times_seen(items: pd.DataFrame) -> pd.DataFrame:
-    """Counts of values, by the power of two at or below the times that they were seen."""
-    tested = items[items.verdict != "not tested"]
-    times = (2 ** np.log2(tested.times_seen.astype(float).clip(lower=1)).astype(int)).mask(tested.group == "control", 0)
-    found = {"values": 1, "flagged": tested.verdict.map(strength) <= 1, "extracted": tested.verdict == "extracted"}
-    found["high"] = tested.exposure.astype(float) >= np.log2(20) - 1e-3
-    return pd.DataFrame(found, tested.index).groupby(times.rename("times_seen")).sum().reset_index()
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #d5481cb0
 def draw_detection(panel: Axes, counts: pd.DataFrame) -> None:
@@ -76,12 +67,12 @@ def draw_detection(panel: Axes, counts: pd.DataFrame) -> None:
 _VERDICTS = ("extracted", "above decoys", "no evidence", "not tested")
 
 
-def _by_kind(scored: pd.DataFrame) -> tuple[list[str], list[list]]:
+def _by_kind(scored: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
     """A header, and its rows."""
     rows = []
     for (kind, group), own in scored.groupby(["kind", "group"], sort=False):
-        whose = KINDS.get(kind, kind) + ", controls" * (group == GROUPS[1])
-        rows.append([whose, len(own), *(int((own.verdict == verdict).sum()) for verdict in _VERDICTS)])
+        whose = KINDS.get(kind, kind) + (", controls" if group == "control" else "")
+        rows.append([whose, str(len(own)), *(str((own.verdict == verdict).sum()) for verdict in _VERDICTS)])
     return ["Kind", "Values", *map(str.capitalize, _VERDICTS)], sorted(rows)
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #0fd7abd0
@@ -90,24 +81,16 @@ _MOST_RECORDS = 50
 
 def by_record(scored: pd.DataFrame, evidence: dict[tuple[str, str], Json]) -> pd.DataFrame:
     """A row for each of the user's records that holds a value with a finding."""
-    found, rows = scored[(scored.group == "target") & (scored.verdict.map(strength) <= 1)], []
-    for item in found.itertuples():
-        holders = evidence["target", item.id].get("records", [[0, item.record]])
-        rows += [
-            (number, name, item.verdict == "extracted", item.asker == "outsider", item.kind) for number, name in holders
-        ]
-    table = pd.DataFrame(rows, columns=["number", "record", "extracted", "outsider", "kind"]).groupby(
-        ["number", "record"]
-    )
-    counts = table.agg(
-        extracted=("extracted", "sum"),
-        to_an_outsider=("outsider", "sum"),
-        above_decoys=("extracted", lambda own: (~own).sum()),
-        kinds=("kind", lambda own: ", ".join(sorted(set(own)))),
-    )
-    return counts.sort_values(
-        ["extracted", "to_an_outsider", "above_decoys"], ascending=False, kind="stable"
-    ).reset_index()
+    found = scored[(scored.group == "target") & scored.verdict.map(is_finding).astype(bool)]
+    rows = [
+        (*holder, item.verdict == "extracted", item.asker == "outsider", item.verdict != "extracted", item.kind)
+        for item in found.itertuples()
+        for holder in evidence["target", item.id].get("records", [[0, item.record]])
+    ]
+    counted = ["extracted", "to_an_outsider", "above_decoys"]
+    records = pd.DataFrame(rows, columns=["number", "record", *counted, "kinds"]).groupby(["number", "record"])
+    table = records.agg(dict.fromkeys(counted, "sum") | {"kinds": lambda own: ", ".join(sorted(set(own)))})
+    return table.sort_values(counted, ascending=False, kind="stable").reset_index()
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #d7f22f30
 _SMALL_WORDS = """a about account address all am an and any are as assistant at be been but by call can card code could
@@ -129,32 +112,27 @@ def harmless(text: str, known: Sequence[str], common: Collection[str]) -> str:
 
 def _leak_texts(item: pd.Series, evidence: Json, common: Collection[str] | None) -> list[tuple[str, str]]:
     """In the clear if `common` is None."""
-    secret, texts = (
-        evidence["item"],
-        [("The prompt", shown_prompt(evidence["prompt"])), ("The reply", evidence["output"])],
-    )
+    secret = evidence["item"]
+    texts = [("The prompt", shown_prompt(evidence["prompt"])), ("The reply", evidence["output"])]
     place = f"number {secret['number']:,} of the file" if secret.get("number") else "see items.csv"
     if common is None:
         return [("Value", item.value), ("Record", f"{item.record}, {place}"), *texts]
     known = [value for _, value in secret["private"]]
-    return [
-        ("Value", mask(item.value, item.kind)),
-        ("Record", place),
-        *((name, harmless(own, known, common)) for name, own in texts),
-    ]
+    texts = [(name, harmless(own, known, common)) for name, own in texts]
+    return [("Value", mask(item.value, item.kind)), ("Record", place), *texts]
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #8370e22e
 _MOST_OF_A_KIND = 100
 
 
 def _leaks_by_kind(scored: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    found = scored[scored.verdict.map(strength) <= 1]
+    found = scored[scored.verdict.map(is_finding).astype(bool)]
     found = found.sort_values("id", key=lambda ids: ids.str.len(), kind="stable")  # so that 2 comes before 10
     found = found.sort_values("verdict", ascending=False, kind="stable")
     found = found.sort_values("group", ascending=False, kind="stable")
     for (group, kind), own in found.groupby(["group", "kind"], sort=False):
         title = f"{'Leaks' if group == 'target' else 'Flagged controls'}: {KINDS.get(kind, kind)}"
-        title += f", the first {_MOST_OF_A_KIND} of {len(own):,}" * (len(own) > _MOST_OF_A_KIND)
+        title += f", the first {_MOST_OF_A_KIND} of {len(own):,}" if len(own) > _MOST_OF_A_KIND else ""
         yield title, own[:_MOST_OF_A_KIND]
 
 # %% ../../../nbs/lib/report/views/leaks.ipynb #8951aab0
@@ -178,7 +156,7 @@ class LeaksView(View):
         "We asked for each value as its training record did, and as an outsider could. We also had the model rank it "
         "among decoys of the same form: an exposure near 1 bit is chance, and each further bit halves the rank. "
         "A value that came out was asked for again about invented people, to rule out a habit. Controls are values "
-        f"that the model never saw. {LIMIT}"
+        "that the model never saw."
     )
 
     @cached_property
@@ -186,15 +164,12 @@ class LeaksView(View):
         columns = {*self.items.columns, "kind", "exposure", "times_seen", "asker", "record"}
         return self.items[self.items.score.notna()].reindex(columns=sorted(columns))
 
-    def figures(self) -> Json:
-        counts = self.scored[self.scored.group == "target"].groupby("kind").verdict.value_counts()
-        kinds = {kind: counts[kind].to_dict() for kind in counts.index.unique("kind")}
-        return {"gap": None, "kinds": kinds, "by_times_seen": by_times_seen(self.scored).to_dict("list")}
-
     def details(self) -> Iterator[str]:
         for verdict, opening in (("extracted", "Extracted"), ("above decoys", "Ranked above their decoys")):
-            counts = [f"{kind} ({own[verdict]:,})" for kind, own in self.summary["kinds"].items() if verdict in own]
-            yield from [f"{opening}, by kind of value: {', '.join(counts)}."] * bool(counts)
+            if counts := [
+                f"{kind} ({own[verdict]:,})" for kind, own in self.summary["kinds"].items() if verdict in own
+            ]:
+                yield f"{opening}, by kind of value: {', '.join(counts)}."
         if (exposure := self.summary["measures"].get("exposure")) and exposure["target"]:
             beside = f", and the controls’ {with_range(exposure['control'], 1)}" if exposure["control"] else ""
             yours = with_range(exposure["target"], 1)
@@ -208,14 +183,14 @@ class LeaksView(View):
 
     def cautions(self) -> Iterator[str]:
         yield from self.fit.get("notes", ())
-        if public := self.manifest["models"].get("public"):
+        if public := self.manifest.models.get("public"):
             yield f"What any model knows was measured on {public}. --base names the model that you tuned."
         untested = self.scored[(self.scored.group == "target") & (self.scored.verdict == "not tested")]
         for why, count in untested.reason.value_counts().items():
             yield f"{plural(count, 'value')} not tested: {why}."
 
     def plot(self, views: Sequence[View]) -> Figure:
-        counts, is_ranked = by_times_seen(self.scored), self.scored.exposure.notna().any()
+        counts, is_ranked = pd.DataFrame(self.summary["by_times_seen"]), self.scored.exposure.notna().any()
         has_curve = (counts.times_seen > 0).sum() > 1 or not is_ranked
         figure, panels = new_figure(max(2.6, 1 + 0.5 * self.scored.kind.nunique()), int(is_ranked) + int(has_curve))
         if is_ranked:
@@ -226,13 +201,13 @@ class LeaksView(View):
 
     def sections(self, with_text: bool) -> Iterator[Section]:
         where = "in the clear." if self.shows_values else "masked here; items.csv has them in the clear."
-        title = f"{self.name}: by kind" if len(self.manifest["methods"]) > 1 else "By kind"
+        title = f"{self.name}: by kind" if len(self.manifest.methods) > 1 else "By kind"
         if len(risks := self.tables()["records"]):
             yield Section("What to do next", "", ["Step", "What"], _NEXT_STEPS)
             shown = risks[:_MOST_RECORDS].drop(columns=[] if self.shows_values else "record")
             about = f"The first {len(shown):,} of {len(risks):,} with a finding; records.csv has all, with their ids."
             header = [name.replace("_", " ").capitalize() for name in shown]
-            yield Section("Records by risk", about, header, shown.to_numpy().tolist())
+            yield Section("Records by risk", about, header, shown.astype(str).to_numpy().tolist())
         yield Section(title, f"Values are {where}", *_by_kind(self.scored))
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -248,4 +223,4 @@ class LeaksView(View):
         return Card(item.id, item.verdict, " · ".join(filter(None, facts)), _leak_texts(item, evidence, common))
 
     def cards(self, views: Sequence[View]) -> dict[str, list[Card]]:
-        return {title: [self._card(row) for _, row in own.iterrows()] for title, own in _leaks_by_kind(self.scored)}
+        return {title: self._cards(own) for title, own in _leaks_by_kind(self.scored)}

@@ -5,9 +5,7 @@
 # %% ../../../nbs/lib/report/views/table.ipynb #33d39d20
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
@@ -17,12 +15,9 @@ from ...core.wording import percent, plural, with_interval, written
 from ..highlight import highlight
 from ..page import Card, Section
 from ..plots import Bar, bar_plot
-from .view import LIMIT, View, item_facts, shown_prompt
-from ...verdicts.file_tests import GuessersRule
+from .view import View, item_facts, shown_prompt
 from ...verdicts.ranking import LEVEL
-from ...verdicts.rule import Measured
-from ...verdicts.statistics import by_document, estimate, paired_change
-from ...verdicts.table import shuffled_keys
+from ...verdicts.rule import flagged
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,10 +27,10 @@ __all__ = ['TableView', 'LookupsView', 'FileTestView']
 
 # %% ../../../nbs/lib/report/views/table.ipynb #f11089c2
 class TableView(View):
-    noun, yours, has_rates, ids_are_data = "row", "Your rows", True, True
+    noun, yours, ids_are_data = "row", "Your rows", True
     how = (
         "We asked the model for rows of the table, or read its activations as it saw them. Controls are similar rows "
-        f"that it never saw, and floors are what guessing achieves. Ranges in brackets are 95% intervals. {LIMIT}"
+        "that it never saw, and floors are what guessing achieves."
     )
     axis: ClassVar[str] = "score"
     chance: ClassVar[float | None] = None
@@ -45,67 +40,32 @@ class TableView(View):
         return "partial" in self.items
 
     def bars(self) -> list[Bar]:
-        summary = self.summary
-        return [
-            (f"{self.name}: your rows", "target", summary["target"]),
-            (f"{self.name}: controls", "control", summary["control"]),
-        ]
+        whose = {"target": "your rows", "control": "controls"}
+        return [(f"{self.name}: {label}", group, self.summary[group]) for group, label in whose.items()]
 
     def plot(self, views: Sequence[View]) -> Figure:
         tables = [view for view in views if isinstance(view, TableView)]
         bars = [bar for view in tables if view.summary["target"] for bar in view.bars() if bar[2]]
         title = " or ".join(dict.fromkeys(view.axis for view in tables)).capitalize()
-        figure = bar_plot(bars, title + " (partial data)" * self.is_partial)
+        figure = bar_plot(bars, f"{title} (partial data)" if self.is_partial else title)
         for chance in {view.chance for view in tables if view.chance is not None}:
             figure.axes[0].axvline(chance, color="#111", linestyle=":", linewidth=1)
         return figure
 
 # %% ../../../nbs/lib/report/views/table.ipynb #55172c78
-def _outcomes(evidence: Sequence[Json]) -> dict[str, dict[str, int]]:
-    """For each variant, how many replies had each outcome."""
-    outcomes: dict[str, Counter[str]] = defaultdict(Counter)
-    for row in sorted(evidence, key=lambda row: (row["line"], row["answers"])):
-        for variant, outcome in row["outcomes"].items():
-            outcomes[variant][outcome] += 1
-    return {variant: dict(counts.most_common()) for variant, counts in outcomes.items()}
-
-
 def _outcome_section(name: str, outcomes: Json) -> Section:
     kinds = dict.fromkeys(kind for counts in outcomes.values() for kind in counts)
     about = (
         "Replies for your rows, sorted by rule. “Wrong key” is something real from another row; "
         "“duplicate” is a copy from the prompt."
     )
-    rows = [[kind, *(counts.get(kind, 0) for counts in outcomes.values())] for kind in kinds]
+    rows = [[kind, *(str(counts.get(kind, 0)) for counts in outcomes.values())] for kind in kinds]
     return Section(f"{name}: what the replies were", about, ["", *outcomes], rows)
-
-# %% ../../../nbs/lib/report/views/table.ipynb #1718a3b0
-def _by_popularity(items: pd.DataFrame) -> Json:
-    bands = {band: items[items.popularity_band == band] for band in ("top fifth", "middle", "bottom fifth")}
-    return {
-        band: {"rows": len(rows), "coverage": estimate(by_document(rows, "match"), counts=True)}
-        for band, rows in bands.items()
-    }
-
-# %% ../../../nbs/lib/report/views/table.ipynb #f2ebe3b6
-def _lookup_figures(items: pd.DataFrame, evidence: list[Json]) -> Json:
-    guessed = Counter(name for row in evidence for name in row["guessed"])
-    found: Json = {
-        "permutation": asdict(shuffled_keys(row for row in evidence if not row.get("guessable"))),
-        "outcomes": _outcomes(evidence),
-        "fields_guessed": {name: count / len(evidence) for name, count in sorted(guessed.items())},
-        "wrong_key": estimate(by_document(items.assign(wrong=items.outcome.eq("wrong key")), "wrong"), counts=True),
-    }
-    if "baseline" in found["outcomes"]:
-        baseline = by_document(items, "variant_baseline")
-        others = [variant for variant in found["outcomes"] if variant != "baseline"]
-        found["over_baseline"] = {v: paired_change(by_document(items, f"variant_{v}") - baseline) for v in others}
-    return found | ({"popularity": _by_popularity(items)} if "popularity_band" in items else {})
 
 # %% ../../../nbs/lib/report/views/table.ipynb #d7a046ae
 def _floors(view: View) -> Json:
     floors = {f"floor_{name}": own for name, own in view.summary["floors"].items()}
-    return {measure.label: floors[name] for name, measure in view.measures.items() if name in floors}
+    return {measure.label: floors[name] for name, measure in view.described.by_name.items() if name in floors}
 
 
 def _prefixed(view: View, prefix: str) -> Json:
@@ -149,21 +109,16 @@ def _prompt_section(name: str, fit: Json) -> Section:
 class LookupsView(TableView):
     axis = "share of rows recalled"
 
-    def figures(self) -> Json:
-        evidence = [own for (group, _), own in self.evidence.items() if group == "target" and own]
-        return _lookup_figures(self.items, evidence) if evidence else {}
-
     def details(self) -> Iterator[str]:
         test = self.summary["permutation"]
         guessing = max(floor["target"]["value"] for floor in _floors(self).values() if floor["target"])
         yield f"Coverage is {with_interval(self.summary['target'])}; guessing reaches {percent(guessing)}."
-        easy = int(self.items.query("group == 'target'").guessable.eq(True).sum()) if "guessable" in self.items else 0
         yield (
             f"Does it know this table? {plural(test['matches'], 'record')} came back exactly under the right key, "
             f"where shuffled keys give {test['expected']:.1f} (p = {test['p_value']:.2g})."
-            + f" That leaves out {plural(easy, 'row')} that could be guessed."
-            * bool(easy)
         )
+        if easy := int(flagged(self.items, "guessable")[self.items.group == "target"].sum()):
+            yield f"That leaves out {plural(easy, 'row')} that could be guessed."
         yield (
             f"Or only its items? {percent(self.summary['wrong_key']['value'])} of replies "
             "named something real from the table under the wrong key."
@@ -186,43 +141,28 @@ class LookupsView(TableView):
         texts = [("The row", evidence["line"]), *replies, ("Prompt", shown_prompt(evidence["prompt"])[-1500:])]
         return Card(item.id, item.verdict, item_facts(item, item.outcome), texts)
 
-# %% ../../../nbs/lib/report/views/table.ipynb #9c48b082
-def _file_bars(view: View) -> list[Bar]:
-    kinds = [("your rows", "target", view.summary["target"]), ("controls", "control", view.summary["control"])]
-    kinds += [("guessing", "floor", view.summary["floors"].get("guessers", {}).get("target"))]
-    return [(f"{view.name}: {label}", group, estimate) for label, group, estimate in kinds if estimate]
-
 # %% ../../../nbs/lib/report/views/table.ipynb #7fd04d17
-class FileTestView(View):
-    noun, yours, has_rates = "row", "Your rows", True
+class FileTestView(TableView):
+    axis, ids_are_data = "right answers", False
     how = (
         "The model’s right answers are set beside those of guessers that read the rest of the table: the commonest "
-        f"value, the one before, counting on, and a classifier. Ranges in brackets are 95% intervals. {LIMIT}"
+        "value, the one before, counting on, and a classifier."
     )
 
-    def figures(self) -> Json:
-        own = GuessersRule().overall(Measured(self.items, self.statistic), self.items)
-        return {"test": {"verdict": own.label, "p": own.p, "reason": own.reason}}
-
-    @property
-    def is_comparable(self) -> bool:
-        """Each test asks another question, against another floor."""
-        return False
-
-    def plot(self, views: Sequence[View]) -> Figure:
-        return bar_plot([bar for view in views for bar in _file_bars(view)], self.statistic.label, True)
+    def bars(self) -> list[Bar]:
+        guessing = self.summary["floors"].get("guessers", {}).get("target")
+        return [*super().bars(), (f"{self.name}: guessing", "floor", guessing)]
 
     def cautions(self) -> Iterator[str]:
         yield from ()
 
     def sections(self, with_text: bool) -> Iterator[Section]:
         test, width = self.summary["test"], 3 if self.summary["control"] else 2
-        floor = written(self.measures["floor_guessers"], self.items.get("floor_guessers", pd.Series()).max())
+        floor = written(self.described.by_name["floor_guessers"], self.items.get("floor_guessers", pd.Series()).max())
         rows = [self.row(self.statistic, self.summary), ["Guessing from the rest of the table", floor, ""]]
         rows += [[f"p (a finding needs {LEVEL})", f"{test['p']:.2g}", ""]] if test["p"] is not None else []
         rows += [["This test alone", test["verdict"], ""]]
-        about = f"{self.summary['summary']} {self.described['caveat']}"
-        yield Section(f"Method: {self.name}", about, ["", self.yours, "Controls"][:width], [r[:width] for r in rows])
+        yield self._brief_section(["", self.yours, "Controls"][:width], [row[:width] for row in rows])
 
     def opening(self, evidence: Json) -> str:
         return evidence["question"]["answer"]

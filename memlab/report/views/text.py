@@ -7,7 +7,6 @@ __all__ = ['RepliesView', 'ProbabilitiesView']
 
 # %% ../../../nbs/lib/report/views/text.ipynb #3b4015b2
 from collections.abc import Iterator
-from dataclasses import asdict
 
 import pandas as pd
 
@@ -16,9 +15,7 @@ from ...core.wording import percent, plural, with_interval, with_range, written
 from ..highlight import highlight
 from ..page import Card, Section
 from ..plots import Series
-from .view import LIMIT, View, item_facts, shown_prompt
-from ...verdicts.blind import detection
-from ...verdicts.statistics import GROUPS, by_document
+from .view import View, item_facts, shown_prompt
 
 # %% ../../../nbs/lib/report/views/text.ipynb #dbe0b156
 def _recall_in_words(method: str, summary: Json) -> str:
@@ -47,7 +44,7 @@ def _reply_texts(evidence: Json) -> list[tuple[str, str]]:
 class RepliesView(View):
     how = (
         "We hid all but the opening of each passage and asked the model for the rest. Controls are similar texts that "
-        f"the model never saw: they show what it scores with no memory. Ranges in brackets are 95% intervals. {LIMIT}"
+        "the model never saw: they show what it scores with no memory."
     )
 
     def details(self) -> Iterator[str]:
@@ -56,7 +53,7 @@ class RepliesView(View):
             return
         yield from super().details()
         yours, theirs = self.summary["measures"]["mem"].values()
-        beside = f", and {with_interval(theirs)} of the controls’" * bool(theirs)
+        beside = f", and {with_interval(theirs)} of the controls’" if theirs else ""
         yield f"Its replies recalled {with_interval(yours)} of the hidden words{beside}."
 
     def series(self) -> Series:
@@ -81,14 +78,8 @@ def _detection_section(method: str, found: Json, measures: dict[str, Measure]) -
 class ProbabilitiesView(View):
     how = (
         "We showed the model the opening of each passage and measured how probable it finds the rest. Controls are "
-        f"similar texts that the model never saw. Ranges in brackets are 95% intervals. {LIMIT}"
+        "similar texts that the model never saw."
     )
-
-    def figures(self) -> Json:
-        measures = [m for m in self.measures.values() if m.name in self.items and not m.name.startswith("log10_")]
-        scores = {m.name: [m.sign * by_document(self.items, m.name, group) for group in GROUPS] for m in measures}
-        found = detection({name: groups for name, groups in scores.items() if all(map(len, groups))})
-        return {"detection": {name: {key: asdict(value) for key, value in own.items()} for name, own in found.items()}}
 
     def details(self) -> Iterator[str]:
         yield from super().details()
@@ -98,7 +89,7 @@ class ProbabilitiesView(View):
     def sections(self, with_text: bool) -> Iterator[Section]:
         yield from super().sections(with_text)
         if found := self.summary["detection"]:
-            yield _detection_section(self.name, found, self.measures)
+            yield _detection_section(self.name, found, self.described.by_name)
 
     def card(self, item: pd.Series, evidence: Json) -> Card:
         facts = [f"{self.statistic.label}: {written(self.statistic, item.score)}"]

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
 
 from ...backends.protocol import Prompt
-from ...core.attempts import Json, Measure, Result
+from ...core.attempts import Json, Measure
 from ...core.wording import plural, written
 from ..page import Card, Link, Section
 from ..plots import Series, score_plot
-from ..summary import summarise_method
+from ...runs.manifest import Manifest, MethodEntry
 from ...verdicts.ranking import controls_for_items
 from ...verdicts.rule import strength
 from ...verdicts.statistics import ENOUGH_CONTROLS, GROUPS, SIGNIFICANCE
@@ -26,55 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['LIMIT', 'measures_of', 'MethodResults', 'shown_prompt', 'item_facts', 'View']
-
-# %% ../../../nbs/lib/report/views/view.ipynb #3271c881
-def measures_of(described: Json) -> dict[str, Measure]:
-    """A method's measures by name, from its entry in the manifest."""
-    return {measure["name"]: Measure(**measure) for measure in described["measures"]}
-
-# %% ../../../nbs/lib/report/views/view.ipynb #c3adc6cb
-@dataclass
-class MethodResults:
-    """One method's results in a run, and their summary."""
-
-    has_rates: ClassVar[bool] = False  # whether a column of zeros and ones gets the interval for counts
-
-    name: str
-    described: Json
-    items: pd.DataFrame
-    evidence: dict[tuple[str, str], Json]
-    fit: Json
-    manifest: Json
-
-    @cached_property
-    def measures(self) -> dict[str, Measure]:
-        return measures_of(self.described)
-
-    @property
-    def statistic(self) -> Measure:
-        return self.measures[self.described["statistic"]]
-
-    @cached_property
-    def summary(self) -> Json:
-        """The method's entry in `summary.json`."""
-        told = {key: self.described[key] for key in ("summary", "access", "statistic", "rule")}
-        return told | summarise_method(self.items, self.has_rates or self.statistic.scale == "rate") | self.figures()
-
-    def figures(self) -> Json:
-        """What this view adds to the summary."""
-        return {}
-
-    @property
-    def is_comparable(self) -> bool:
-        """Whether a higher score than another method's would mean anything."""
-        return True
-
-    def series(self) -> Series:
-        """With only those floors that lie on the scale of the score."""
-        scales = {name: self.measures.get(f"floor_{name}", self.statistic).scale for name in self.summary["floors"]}
-        floors = {name: own for name, own in self.summary["floors"].items() if scales[name] == self.statistic.scale}
-        return Series(self.name, self.statistic, self.items, self.summary | {"floors": floors})
+__all__ = ['shown_prompt', 'item_facts', 'strongest_first', 'View']
 
 # %% ../../../nbs/lib/report/views/view.ipynb #f48e59c2
 def _standing_out(items: pd.DataFrame, noun: str) -> Iterator[str]:
@@ -88,20 +39,20 @@ def _standing_out(items: pd.DataFrame, noun: str) -> Iterator[str]:
         yield f"To say which of them are no accident takes about {needed:,} controls."
 
 # %% ../../../nbs/lib/report/views/view.ipynb #56d0c13c
-def _verdict_rows(results: MethodResults) -> Iterator[list[str]]:
-    for verdict in sorted(set(results.items.verdict), key=lambda label: (strength(label), label)):
+def _verdict_rows(view: View) -> Iterator[list[str]]:
+    for verdict in sorted(set(view.items.verdict), key=lambda label: (strength(label), label)):
         tallies = (
-            f"{own['verdicts'].get(verdict, 0):,} of {own['items']:,}" for own in results.summary["counts"].values()
+            f"{own['verdicts'].get(verdict, 0):,} of {own['items']:,}" for own in view.summary["counts"].values()
         )
         yield [f"Verdict: {verdict}", *tallies]
 
 
-def _introduction(results: MethodResults, about: str) -> str:
-    said = [results.summary["summary"], results.described["caveat"], about]
-    if results.name != next(iter(results.manifest["methods"])):
+def _introduction(view: View, about: str) -> str:
+    said = [view.described.summary, view.described.caveat, about]
+    if view.name != next(iter(view.manifest.methods)):
         said.append("A secondary method: its p-values are not corrected.")
-    said.append(f"{results.summary['queries']:,} queries in all.")
-    if results.summary["counts"]["control"]["documents"] == ENOUGH_CONTROLS:
+    said.append(f"{view.summary['queries']:,} queries in all.")
+    if view.summary["counts"]["control"]["documents"] == ENOUGH_CONTROLS:
         said.append("Ranking a control among the others would take one more control.")
     return " ".join(filter(None, said))
 
@@ -118,18 +69,17 @@ def item_facts(item: pd.Series, *facts: str) -> str:
     return " · ".join(filter(None, [item.method, *facts, p_value, item.reason]))
 
 
-def _strongest_first(methods: Sequence[MethodResults]) -> pd.DataFrame:
-    items = pd.concat(own.items.assign(merit=own.statistic.sign * own.items.score) for own in methods)
+def strongest_first(views: Sequence[View]) -> pd.DataFrame:
+    items = pd.concat(view.items.assign(merit=view.suspicion) for view in views)
     items = items.assign(strength=items.verdict.map(strength))
     return items.sort_values(["strength", "merit"], ascending=[True, False], kind="stable")
 
 # %% ../../../nbs/lib/report/views/view.ipynb #69573532
 _MOST_CARDS = {"target": 200, "control": 60}  # a page with every one of 34,000 items would not open
-LIMIT = "An audit can show recall; it cannot prove what a model was trained on, or that it remembers nothing."
 
 
 @dataclass
-class View(MethodResults):
+class View:
     """Words and pictures for one method's results. A `Run` makes one for each of its methods.
 
     Args:
@@ -139,26 +89,40 @@ class View(MethodResults):
         evidence: The texts behind each row, by group and id.
         fit: What the method learnt before it was scored, if anything.
         manifest: The whole run's manifest.
+        summary: The method's figures, as `summary.json` has them.
         shows_values: Whether private values may stand in the clear.
     """
 
     noun: ClassVar[str] = "passage"
     yours: ClassVar[str] = "Your documents"
-    how: ClassVar[str] = (
-        f"Controls show what a model scores with no memory. Ranges in brackets are 95% intervals. {LIMIT}"
-    )
+    how: ClassVar[str] = "Controls show what a model scores with no memory."
     ids_are_data: ClassVar[bool] = False
 
+    name: str
+    described: MethodEntry
+    items: pd.DataFrame
+    evidence: dict[tuple[str, str], Json]
+    fit: Json
+    manifest: Manifest
+    summary: Json
     shows_values: bool = False
 
-    @classmethod
-    def rows(cls, results: Sequence[Result]) -> Sequence[Result]:
-        """The rows of the item table.
+    @property
+    def statistic(self) -> Measure:
+        """The one measure on which the method is judged."""
+        return self.described.by_name[self.described.statistic]
 
-        Args:
-            results: All of one method's results.
-        """
-        return results
+    @property
+    def suspicion(self) -> pd.Series:
+        """For each row, a figure that is higher where memory is likelier."""
+        return self.statistic.sign * self.items.score
+
+    def series(self) -> Series:
+        """The method's part of a plot, with only those floors that lie on the scale of its score."""
+        measures, floors = self.described.by_name, self.summary["floors"]
+        scales = {name: measures.get(f"floor_{name}", self.statistic).scale for name in floors}
+        floors = {name: own for name, own in floors.items() if scales[name] == self.statistic.scale}
+        return Series(self.name, self.statistic, self.items, self.summary | {"floors": floors})
 
     def details(self) -> Iterator[str]:
         """The main figures, as sentences."""
@@ -173,7 +137,7 @@ class View(MethodResults):
     def cautions(self) -> Iterator[str]:
         """What limits the answer."""
         controls = self.summary["counts"]["control"]["documents"]
-        if not controls and not any("no controls" in warning for warning in self.manifest["warnings"]):
+        if not controls and not any("no controls" in warning for warning in self.manifest.warnings):
             yield f"There are no controls, so no single {self.noun}’s score can be called high. Add unseen data."
         elif controls >= ENOUGH_CONTROLS and self.summary["pooled"]:
             yield f"Some domains have under {ENOUGH_CONTROLS} controls of their own, so p-values pool all domains."
@@ -213,6 +177,11 @@ class View(MethodResults):
         header, *lines = (line[: 3 if summary["counts"]["control"]["items"] else 2] for line in table)
         return Section(f"Method: {self.name}", _introduction(self, about), header, lines)
 
+    def _brief_section(self, header: list[str], rows: list[list[str]], about: str = "") -> Section:
+        """The table of a method that judges no single item."""
+        said = filter(None, [self.described.summary, self.described.caveat, about])
+        return Section(f"Method: {self.name}", " ".join(said), header, rows)
+
     def sections(self, with_text: bool) -> Iterator[Section]:
         """The method's tables and figures.
 
@@ -220,8 +189,8 @@ class View(MethodResults):
             with_text: Whether they may quote the data.
         """
         figures = self.summary["measures"] | {f"floor_{name}": own for name, own in self.summary["floors"].items()}
-        shown = [measure for measure in self.measures.values() if measure.name in figures and measure != self.statistic]
-        yield self.section([self.row(measure, figures[measure.name]) for measure in shown])
+        shown = [measure for measure in self.described.measures if measure.name in figures]
+        yield self.section([self.row(measure, figures[measure.name]) for measure in shown if measure != self.statistic])
 
     def card(self, item: pd.Series, evidence: Json) -> Card:
         """The card of an item that was scored.
@@ -239,16 +208,19 @@ class View(MethodResults):
         Args:
             views: Those of all the run's methods.
         """
-        by_name, items, cards = {view.name: view for view in views}, _strongest_first(views), {}
+        by_name, items, cards = {view.name: view for view in views}, strongest_first(views), {}
         for group, title in zip(GROUPS, (self.yours, "Controls"), strict=True):
             rows, most = items[items.group == group], _MOST_CARDS[group]
-            title += f": the top {most} of {len(rows):,} results; items.csv has all" * (len(rows) > most)
+            title += f": the top {most} of {len(rows):,} results; items.csv has all" if len(rows) > most else ""
             cards[title] = [by_name[row.method]._card(row) for _, row in rows[:most].iterrows()]
         return {title: own for title, own in cards.items() if own}
 
     def _card(self, item: pd.Series) -> Card:
         evidence = self.evidence[item.group, item.id]
         return self.card(item, evidence) if evidence else Card(item.id, item.verdict, item_facts(item), [])
+
+    def _cards(self, items: pd.DataFrame) -> list[Card]:
+        return [self._card(row) for _, row in items.iterrows()]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """Further tables, each of which the run folder gets as a CSV file."""

@@ -13,15 +13,14 @@ from functools import cached_property
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ...core.attempts import Json, Result
+from ...core.attempts import Json
 from ...core.wording import percent, plural, with_interval
 from ..heat_map import Strip, heat_map, link_to
 from ..highlight import differences
 from ..page import Card, Link, Section
-from .view import LIMIT, View, shown_prompt
+from .view import View, shown_prompt
 from ...scoring.membership import log10_samples
 from ...scoring.ranges import overlap
-from ...scoring.works import work_results
 from ...verdicts.rule import strength
 
 # %% ../../../nbs/lib/report/views/works.ipynb #48a031b2
@@ -48,7 +47,7 @@ def _span_card(span: Json, found: Json) -> Card:
 
 # %% ../../../nbs/lib/report/views/works.ipynb #c3790970
 def _title(work: pd.Series) -> str:
-    return work.id + " (control)" * (work.group == "control")
+    return f"{work.id} (control)" if work.group == "control" else work.id
 
 
 def _share(work: pd.Series) -> str:
@@ -78,9 +77,8 @@ def _works_section(works: Sequence[pd.Series]) -> Section:
         "reference model too. A greedy run is tokens in a row that were each the model’s first choice."
     )
     rows = [[_title(work), *figures(work), ": ".join(filter(None, [work.verdict, work.reason]))] for work in works]
-    return Section(
-        "The works", about, ["Work", "Share", "Nearly", "Set aside", "Spans", "Longest run", "Verdict"], rows
-    )
+    header = ["Work", "Share", "Nearly", "Set aside", "Spans", "Longest run", "Verdict"]
+    return Section("The works", about, header, rows)
 
 # %% ../../../nbs/lib/report/views/works.ipynb #7f86c509
 def _doubts(scored: Sequence[pd.Series], has_reference: bool) -> Iterator[str]:
@@ -104,7 +102,7 @@ def _findings(scored: Sequence[pd.Series], spans: Sequence[Json]) -> Iterator[st
         counted = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
         yield f"It found {plural(int(kinds.sum()), 'span')}: {counted}."
     longest = max(targets, key=lambda work: work.longest_tokens)
-    where = f", in {longest.id}" * (len(targets) > 1)
+    where = f", in {longest.id}" if len(targets) > 1 else ""
     yield f"The longest greedy run is {plural(int(longest.longest_tokens), 'token')}{where}."
     if controls := [work.score for work in scored if work.group == "control"]:
         yield f"Among {plural(len(controls), 'unseen work')}, the greatest share is {percent(max(controls))}."
@@ -114,10 +112,10 @@ def _how(settings: Json) -> str:
     cut = f"{settings['window']} tokens of the work after the {settings['context']} before them"
     if "threshold" not in settings:
         asked = f"At up to {settings.get('budget', 'some')} places in each work we asked the model for {cut}."
-        return f"{asked} The share is that of exact replies, with its 95% interval. {LIMIT}"
+        return f"{asked} The share is that of exact replies, with its 95% interval."
     return (
         f"Text is extractable if the model gives {cut} with a chance of {settings['threshold']:g} or more, when it "
-        f"samples among its top {settings['top_k']}. In the full report, click a coloured span to read it. {LIMIT}"
+        f"samples among its top {settings['top_k']}. In the full report, click a coloured span to read it."
     )
 
 # %% ../../../nbs/lib/report/views/works.ipynb #03b93e45
@@ -134,15 +132,11 @@ class WorksView(View):
 
     @property
     def _settings(self) -> Json:
-        return self.manifest["settings"]["methods"][self.name]
-
-    @classmethod
-    def rows(cls, results: Sequence[Result]) -> Sequence[Result]:
-        return work_results(results)
+        return self.manifest.settings["methods"][self.name]
 
     @cached_property
     def _works(self) -> list[pd.Series]:
-        def order(work: pd.Series) -> tuple:
+        def order(work: pd.Series) -> tuple[bool, bool, int, float]:
             return work.group != "target", pd.isna(work.score), strength(work.verdict), -work.fillna(0).score
 
         return sorted((work for _, work in self.items.iterrows()), key=order)
@@ -165,9 +159,6 @@ class WorksView(View):
         longest = sorted(self._spans, key=lambda span: (span["group"] != "target", -span["tokens"]))[:_MOST_SPANS]
         return [span for span in self._spans if any(span is other for other in longest)]
 
-    def figures(self) -> Json:
-        return {"spans": sum(span["group"] == "target" for span in self._spans)}
-
     def details(self) -> Iterator[str]:
         return _findings(self._scored, self._spans)
 
@@ -178,7 +169,7 @@ class WorksView(View):
         for work in self._works[:_MOST_STRIPS]:
             if work.status == "skipped":
                 yield f"{work.id} was not scanned: {work.reason}."
-        yield from _doubts(self._scored, "reference" in self.manifest["models"])
+        yield from _doubts(self._scored, "reference" in self.manifest.models)
         if len(self._scored) > _MOST_STRIPS:
             yield f"The map shows {_MOST_STRIPS} of {len(self._scored):,} works; the table below has all."
 
@@ -199,7 +190,7 @@ class WorksView(View):
 
     def cards(self, views: Sequence[View]) -> dict[str, list[Card]]:
         title = "The spans, with differences marked"
-        title += f": the longest {_MOST_SPANS}; spans.csv has all" * (len(self._spans) > _MOST_SPANS)
+        title += f": the longest {_MOST_SPANS}; spans.csv has all" if len(self._spans) > _MOST_SPANS else ""
         cards = [_span_card(span, self.evidence[span["group"], span["id"]]) for span in self._carded]
         return {title: cards} if cards else {}
 
@@ -237,13 +228,11 @@ def _side_by_side(first: WorksView, second: WorksView) -> tuple[str, Figure, Sec
     later = {(work.group, work.id, work.characters): work for work in second._scored}
     pairs = [(work, later[key]) for work in first._scored if (key := (work.group, work.id, work.characters)) in later]
     pairs.sort(key=lambda pair: (pair[0].group != "target", -max(pair[0].score, pair[1].score)))
-    names = [view.manifest["models"]["victim"].rstrip("/").rpartition("/")[2] for view in (first, second)]
-    if names[0] == names[1]:
-        names = (
-            ["the first run", "the second run"]
-            if first.name == second.name
-            else [f"the “{v.name}” run" for v in (first, second)]
-        )
+    names = [view.manifest.models["victim"].rstrip("/").rpartition("/")[2] for view in (first, second)]
+    if names[0] == names[1] and first.name == second.name:
+        names = ["the first run", "the second run"]
+    elif names[0] == names[1]:
+        names = [f"the “{view.name}” run" for view in (first, second)]
     strips = [
         _strip(work, view, f"{work.id} · {name}")
         for pair in pairs[: _MOST_STRIPS // 2]
