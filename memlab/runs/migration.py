@@ -102,8 +102,8 @@ def current_ledger(folder: Path, manifest: Manifest, ledger: Ledger) -> Ledger:
 # %% ../../nbs/lib/runs/migration.ipynb #e83ca96e
 def _format_1_verdicts(folder: Path, manifest: Manifest, ledger: Ledger) -> Json | None:
     summary, methods = json.loads((folder / "summary.json").read_bytes()), list(manifest.methods)
-    blank = dict.fromkeys(["p_value", "controls", "pooled"], [""])
-    table = pd.read_csv(folder / "items.csv", keep_default_na=False, na_values=blank, float_precision="round_trip")
+    blank, exact = {"controls": [""], "pooled": [""]}, {"p_value": lambda text: float(text or "nan")}
+    table = pd.read_csv(folder / "items.csv", keep_default_na=False, na_values=blank, converters=exact)
     results = sorted(ledger.results.values(), key=lambda r: (methods.index(r.method), r.group != "target", r.id))
     if table[["method", "group", "status"]].to_numpy().tolist() != [[r.method, r.group, r.status] for r in results]:
         return None
