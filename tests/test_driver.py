@@ -146,7 +146,8 @@ for name in dir(memlab):
         right = {"load_model": "dtype", "check_model": "dtype", "replay": "dtype"}.get(name, own[-1].name)
         said[name] = [right, *refusal(lambda: value(**needed, **{right + right[-1]: 1}))]
 said["atacker"] = ["attacker", *refusal(lambda: memlab.audit_text("x", ["A text."], atacker="x"))]
-for right, flag, value in [("rounds", "--set", "ronds=2"), ("judge", "--role", "jugde=x"), ("dtype", "--model-option", "dtyp=x")]:
+typed = [("rounds", "--set", "ronds=2"), ("judge", "--role", "jugde=x"), ("dtype", "--model-option", "dtyp=x")]
+for right, flag, value in typed:
     sys.argv = ["memlab", "audit-text", "mine.txt", "--model", "x", "--out", "run", flag, value]
     said[flag] = [right, *refusal(main)]
 print(json.dumps(said))

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 
 import memlab
 from memlab import Document
-from memlab.audit.kind import Options
+from memlab.audit.kind import Audit, Options
 from memlab.audit.text import TextAudit
 from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import Reply, prompt_text
@@ -200,7 +200,7 @@ def test_the_default_costs_twice_the_prefix_and_ranks_as_likelihood_does(tiny_fo
     assert default.items.p_value.equals(likelihood.items.p_value) and set(default.items.queries) == {2}
     assert default.verdict.label != "not tested"
     audit(tiny_folder, MINE[:1], None, memlab.Auto(), length=24, attacker=tiny_folder, out=tmp_path, max_queries=1)
-    assert TextAudit().default(memlab.load_model(tiny_folder), {}, Options(out=tmp_path)) == "auto"
+    assert TextAudit().default(Audit({}, Options(out=tmp_path), {"victim": memlab.load_model(tiny_folder)})) == "auto"
 
 
 def test_the_announced_queries_are_the_queries_made(tokenizer, capsys):

@@ -16,6 +16,7 @@ from .kind import Plan
 from .workers import Batch
 from ..core.attempts import Result
 from ..core.wording import plural
+from ..runs.manifest import Manifest
 
 # %% ../../nbs/lib/audit/announcing.ipynb #b2c4e0cc
 def expected_queries(batches: Sequence[Batch], made: Mapping[tuple[str, str], Sequence[int]]) -> int:
@@ -37,14 +38,14 @@ def _budget(pending: Sequence[Batch], fit_queries: int) -> str:
     return f"Budget: {expected_queries(pending, {}):,} queries to begin with{first}; {more}. --max-queries sets a cap."
 
 
-def announce(model: str, plan: Plan, pending: Sequence[Batch], is_fitting: bool, warnings: Sequence[str]) -> None:
+def announce(model: str, plan: Plan, pending: Sequence[Batch], is_fitting: bool, manifest: Manifest) -> None:
     """Where the plan has a `unit`, the items are parts of something, and their queries are not known beforehand."""
     counts = {group: len({item.document for item in own} if plan.unit else own) for group, own in plan.groups.items()}
     sizes = " and ".join(plural(count, group) for group, count in counts.items())
     tqdm.write(f"Auditing {model} on {sizes}{f' ({len(plan.skipped):,} skipped)' if plan.skipped else ''}.")
     left = f"{plural(sum(len(batch.items) for batch in pending), plan.unit)} left."
     tqdm.write(left if plan.unit else _budget(pending, plan.fit_queries if is_fitting else 0))
-    for warning in warnings:
+    for warning in [*manifest.warnings, *(check.detail for check in manifest.checks if not check.passed)]:
         tqdm.write(f"Warning: {warning}")
 
 # %% ../../nbs/lib/audit/announcing.ipynb #851e1f05

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .driver import run_audit
-from .kind import Kind, Options, Plan, Skipped
+from .kind import Audit, Kind, Options, Plan, Skipped
 from .roles import Models
 from ..backends.loading import ModelSource
 from ..backends.protocol import Model
@@ -88,28 +88,24 @@ class DatasetAudit(Kind[Records, RecordMethod]):
     def read(self, source: RecordSource, options: Options, like: Records | None = None) -> Records:
         return read_records(source, self.fields, **options.reading)
 
-    def default(self, victim: Model, data: Mapping[str, Records], options: Options) -> list[str]:
-        if "score" not in victim.abilities:
+    def default(self, audit: Audit[Records, RecordMethod]) -> list[str]:
+        if "score" not in audit.victim.abilities:
             return ["completion"]
-        if "control" in data:
+        if "control" in audit.data:
             return ["inference"]
-        return ["order", "codec", "inference"] if "base" in options.models or own_base(victim) else ["order", "codec"]
+        has_base = "base" in audit.options.models or own_base(audit.victim)
+        return ["order", "codec", "inference"] if has_base else ["order", "codec"]
 
-    def plan(
-        self,
-        data: Mapping[str, Records],
-        methods: Sequence[RecordMethod],
-        models: Mapping[str, Model],
-        options: Options,
-    ) -> Plan:
-        if "base" in models:
-            _require_same_vocabulary(models["victim"], models["base"])
+    def plan(self, audit: Audit[Records, RecordMethod]) -> Plan:
+        data, methods, limit = audit.data, audit.methods, audit.options.limit
+        if "base" in audit.models:
+            _require_same_vocabulary(audit.victim, audit.models["base"])
         kept, skipped, items = dict[str, Records](), list[Skipped](), dict[str, _Items]()
         for group, records in data.items():
             kept[group], left_out = distinct(group, records)
             skipped += left_out
         for method in methods:
-            items[method.name], left_out = _items(method, models["victim"], kept, options)
+            items[method.name], left_out = _items(method, audit.victim, kept, audit.options)
             skipped += left_out
         signs = {method.name: _order_signs(items[method.name]) for method in methods if not method.takes_controls}
         shown = next((method for method in methods if method.takes_controls), methods[0])
@@ -117,7 +113,6 @@ class DatasetAudit(Kind[Records, RecordMethod]):
             name: {g: [(item.id, item.text) for item in own] for g, own in groups.items()}
             for name, groups in items.items()
         }
-        limit = options.limit
         partly = {group: len(own) for group, own in data.items() if limit and len(own) > limit}
         plan: Plan = Plan(
             items[shown.name],

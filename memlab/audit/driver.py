@@ -7,26 +7,26 @@ __all__ = ['run_audit']
 
 # %% ../../nbs/lib/audit/driver.ipynb #d9261dab
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from importlib import metadata
 from typing import Any
 
 from .controls import null_checks, without_targets
-from .kind import Data, Kind, Options, Plan
+from .kind import Audit, Data, Kind, Options, Plan
 from .loop import Loop
 from .roles import Models, as_trained, load_roles, roles_of
 from ..backends.loading import ModelSource, caching_in
-from ..backends.protocol import Model
 from ..backends.roles import NAMED_ROLES
-from ..core.attempts import COMMAND, Coverage, Json
+from ..core.attempts import COMMAND, Coverage
 from ..core.errors import MemlabError
 from ..core.keywords import require_keywords
 from ..data.documents.reader import Documents
-from ..methods.method import Method, choose_methods, method_class, method_names
+from ..methods.method import choose_methods, method_class, method_names
 from ..report.run import Run
 from ..runs.folder import RunFolder
+from ..runs.manifest import Evidence, Manifest, MethodEntry
 
 # %% ../../nbs/lib/audit/driver.ipynb #e0d3b4b5
 def run_audit(kind: Kind, model: ModelSource, targets: object, controls: object = None, **keywords: Any) -> Run:
@@ -37,13 +37,13 @@ def run_audit(kind: Kind, model: ModelSource, targets: object, controls: object 
         data["control"] = kind.read(controls, options, like=data["target"])
     data, notes = without_targets(kind, data)
 
-    methods, models = _prepared(kind, model, data, options, named)
-    plan = kind.plan(data, methods, models, options)
+    audit = _prepared(kind, model, data, options, named)
+    plan = kind.plan(audit)
     plan = replace(plan, notes=[*(note for own in data.values() for note in own.notes), *notes, *plan.notes])
 
     folder = RunFolder(tempfile.mkdtemp(prefix="memlab-") if options.out is None else options.out)
-    with folder.locked(), caching_in(folder.path / "cache.sqlite", models.values() if kind.is_private else ()):
-        Loop(plan, methods, models, options, folder, _manifest(kind, data, plan, methods, models, options)).run()
+    with folder.locked(), caching_in(folder.path / "cache.sqlite", audit.models.values() if kind.is_private else ()):
+        Loop(audit, plan, folder, _manifest(kind, audit, plan)).run()
         run = Run(folder.path)
         run.write_report()
     return run
@@ -74,17 +74,14 @@ def _require_known_names(kind: Kind, options: Options, named: Models) -> None:
         require_keywords(owner, roles, {role.name: role for role in known}, "role")
 
 
-def _prepared(
-    kind: Kind, model: ModelSource, data: Mapping[str, Data], options: Options, named: Models
-) -> tuple[list[Method], dict[str, Model]]:
+def _prepared(kind: Kind, model: ModelSource, data: Mapping[str, Data], options: Options, named: Models) -> Audit:
     _require_known_names(kind, options, named)
-    victim = options.loader.victim(model, options.models.get("base"))
-    wanted = kind.default(victim, data, options) if options.method is None else options.method
-    chosen = choose_methods(wanted, kind.family, **options.settings)
-    methods = [kind.suited(method, victim, data, options) for method in chosen]
+    audit: Audit = Audit(data, options, {"victim": options.loader.victim(model, options.models.get("base"))})
+    wanted = kind.default(audit) if options.method is None else options.method
+    methods = [kind.suited(method, audit) for method in choose_methods(wanted, kind.family, **options.settings)]
     documents = [document for own in data.values() if isinstance(own, Documents) for document in own[: options.limit]]
-    models = load_roles(victim, methods, options.models, options.loader, documents, may_be_unused=named)
-    return as_trained(methods, models), models
+    models = load_roles(audit.victim, methods, options.models, options.loader, documents, may_be_unused=named)
+    return replace(audit, models=models, methods=as_trained(methods, models))
 
 # %% ../../nbs/lib/audit/driver.ipynb #b02ca0a1
 def _versions() -> dict[str, str]:
@@ -95,32 +92,24 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _manifest(
-    kind: Kind,
-    data: Mapping[str, Data],
-    plan: Plan,
-    methods: Sequence[Method],
-    models: Mapping[str, Model],
-    options: Options,
-) -> Json:
-    described = {method.name: method.describe() for method in methods}
-    settings = {"kind": kind.name, "seed": options.seed, **plan.settings, "data": plan.hashes} | {
-        "primary": methods[0].name,
+def _manifest(kind: Kind, audit: Audit, plan: Plan) -> Manifest:
+    described = {method.name: method.describe() for method in audit.methods}
+    settings = {"kind": kind.name, "seed": audit.options.seed, **plan.settings, "data": plan.hashes} | {
+        "primary": audit.methods[0].name,
         "methods": {name: description.pop("settings") for name, description in described.items()},
-        "models": {role: model.identity() for role, model in models.items()},
+        "models": {role: model.identity() for role, model in audit.models.items()},
     }
-    inputs = [{"group": group} | vars(source) for group, own in data.items() for source in own.sources]
+    inputs = [{"group": group} | vars(source) for group, own in audit.data.items() for source in own.sources]
     taken = len({item.document for item in plan.groups["target"]}) if plan.taken is None else plan.taken
-    coverage = Coverage(kind.noun, len(data["target"]), taken, plan.not_sought)
-    return {
-        "settings": settings,
-        "models": {role: model.name for role, model in models.items()},
-        "methods": described,
-        "warnings": list(
-            dict.fromkeys([*plan.notes, *(c.detail for c in null_checks(plan, kind.noun) if not c.passed)])
-        ),
-        "evidence": {"commands": [COMMAND.get() or "called from Python"], "inputs": inputs},
-        "versions": _versions(),
-        "coverage": vars(coverage),
-        "is_private": kind.is_private,
-    }
+    given = len(audit.data["target"]) + len(getattr(audit.data["target"], "skipped", ()))
+    return Manifest(
+        settings=settings,
+        models={role: model.name for role, model in audit.models.items()},
+        methods={name: MethodEntry(**own) for name, own in described.items()},
+        warnings=list(dict.fromkeys(plan.notes)),
+        evidence=Evidence(commands=[COMMAND.get() or "called from Python"], inputs=inputs),
+        versions=_versions(),
+        coverage=Coverage(kind.noun, given, taken, plan.not_sought),
+        checks=list(null_checks(plan, kind.noun)),
+        is_private=kind.is_private,
+    )

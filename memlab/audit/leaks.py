@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from .driver import run_audit
-from .kind import Kind, Options, Plan, Runner
+from .kind import Audit, Kind, Options, Plan, Runner
 from .roles import Models
 from .surveying import CANARY_FIELDS, Sought, allowed_values, distinct, overheard_secrets, survey
 from ..backends.loading import ModelSource
-from ..backends.protocol import Model
 from ..core.errors import require_choice
 from ..core.keywords import checks_keywords
 from ..core.seeds import digest
@@ -40,24 +39,22 @@ class LeakAudit(Kind[Records, Leaks]):
     def read(self, source: RecordSource, options: Options, like: Records | None = None) -> Records:
         return read_records(source, extras=[*self.sought.fields, *CANARY_FIELDS], **options.reading)
 
-    def default(self, victim: Model, data: Mapping[str, Records], options: Options) -> str:
+    def default(self, audit: Audit[Records, Leaks]) -> str:
         return "leaks"
 
-    def plan(
-        self, data: Mapping[str, Records], methods: Sequence[Leaks], models: Mapping[str, Model], options: Options
-    ) -> Plan:
-        sought, limit, yours = self.sought, options.limit, data["target"]
-        drawn = {group: distinct(records, limit, options.seed) for group, records in data.items()}
+    def plan(self, audit: Audit[Records, Leaks]) -> Plan:
+        sought, limit, seed, yours = self.sought, audit.options.limit, audit.options.seed, audit.data["target"]
+        drawn = {group: distinct(records, limit, seed) for group, records in audit.data.items()}
         hashes = {f"{g}s": digest([digest(vars(s.record), s.copies) for s in own])[:16] for g, own in drawn.items()}
         looked_for = digest(
             sought.kinds, sought.fields, {k: p.pattern for k, p in sought.patterns.items()}, sought.allowed
         )
-        is_whole = limit is None or len({own.number for own in distinct(yours, limit + 1, options.seed)}) <= limit
+        is_whole = limit is None or len({own.number for own in distinct(yours, limit + 1, seed)}) <= limit
         taken = len(yours) if is_whole else limit
         coverage = {"records": len(yours), "taken": taken, "unreadable": len(yours.skipped)}
 
         def surveyed(run: Runner) -> Plan:
-            secrets, found = survey(drawn, sought, models["victim"], run)
+            secrets, found = survey(drawn, sought, audit.victim, run)
             follow_up = partial(overheard_secrets, secrets)
             return replace(plan, groups=secrets, fit=lambda _: coverage | found, follow_up=follow_up)
 

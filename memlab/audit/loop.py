@@ -11,14 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
 from itertools import accumulate, chain, product, zip_longest
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from .announcing import Progress, announce
-from .kind import Groups, Options, Plan
+from .kind import Audit, Groups, Options, Plan
 from .model_check import CheapChecks
 from .workers import Batch, Finished, in_process, metered, on_ray
 from ..backends.protocol import Model, QueryCapReached
@@ -26,6 +25,7 @@ from ..core.attempts import Attempt, Item, Json, Result
 from ..core.errors import MemlabError
 from ..methods.method import Method
 from ..runs.folder import RunFolder, read_fit, write_fit
+from ..runs.manifest import Manifest, Status
 from ..scoring.scorer import Answered
 
 # %% ../../nbs/lib/audit/loop.ipynb #16eca129
@@ -91,18 +91,12 @@ def _scored(batch: Batch, attempts: Sequence[Attempt], context: object) -> list[
 _FAILURES_IN_A_ROW = 20
 
 
-@dataclass
 class Loop:
-    plan: Plan
-    methods: Sequence[Method]
-    models: Mapping[str, Model]
-    options: Options
-    folder: RunFolder
-    manifest: Json
-    _unsaved: Counter[str] = field(default_factory=Counter)  # the cost of the survey and the fits
-    _is_checked: bool = False
-    _failures: int = 0
-    _in_a_row: int = 0
+    def __init__(self, audit: Audit, plan: Plan, folder: RunFolder, manifest: Manifest) -> None:
+        self.methods, self.models, self.options = audit.methods, audit.models, audit.options
+        self.plan, self.folder, self.manifest = plan, folder, manifest
+        self._unsaved = Counter[str]()  # the cost of the survey and the fits
+        self._is_checked, self._failures, self._in_a_row = False, 0, 0
 
     def run(self) -> None:
         """Do what is left, and record how the run ended."""
@@ -121,7 +115,7 @@ class Loop:
             self.folder.finish("interrupted")
             raise
 
-    def _work(self, done: Mapping[tuple, Result]) -> str:
+    def _work(self, done: Mapping[tuple, Result]) -> Status:
         victim, cap = self.models["victim"], self.options.max_queries
         if not self.options.check:
             self._note_faults([])
@@ -132,7 +126,7 @@ class Loop:
                 unfitted = [(method, own, None) for method, own in zip(self.methods, groups, strict=True)]
                 pending = list(_batches(unfitted, done, victim, self.options))
                 is_fitting = not (self.folder.path / "fits").exists()
-                announce(victim.name, plan, pending, is_fitting, self.manifest["warnings"])
+                announce(victim.name, plan, pending, is_fitting, self.manifest)
             work = list(zip(self.methods, groups, map(self._fit, self.methods), strict=True))
         pending = list(_batches(work, done, victim, self.options))
         affordable = _within(pending, (cap or math.inf) - self._unsaved["victim_calls"])
@@ -154,9 +148,9 @@ class Loop:
     def _attempts_of(self, method: Method) -> Iterator[Json]:
         return (attempt for attempt in self.folder.attempts() if attempt["method"] == method.name)
 
-    def _note_faults(self, faults: Sequence[str]) -> None:
+    def _note_faults(self, faults: list[str]) -> None:
         self._is_checked = True
-        self.folder.write_json("manifest.json", self.folder.manifest() | {"faults": faults})
+        self.folder.note_faults(faults)
         for fault in faults if self.options.progress else ():
             tqdm.write(f"Warning: {fault}")
 
@@ -209,5 +203,5 @@ class Loop:
         self._failures += len(errors)
         self._in_a_row = self._in_a_row + len(errors) if len(errors) == len(scored) else 0
         if self._in_a_row >= _FAILURES_IN_A_ROW and batch is not progress.batches[-1]:
-            cause = "see the reasons in results.jsonl" if self.manifest["is_private"] else errors[0]
+            cause = "see the reasons in results.jsonl" if self.manifest.is_private else errors[0]
             raise MemlabError(f"Stopped after {self._in_a_row} failures in a row: {cause}. Run again to go on.")

@@ -6,12 +6,11 @@
 __all__ = ['ScanAudit', 'scan']
 
 # %% ../../nbs/lib/audit/scan.ipynb #236fa96d
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .driver import run_audit
-from .kind import Kind, Options, Plan, Skipped
+from .kind import Audit, Kind, Options, Plan, Skipped
 from .roles import Models
 from ..backends.loading import ModelSource
 from ..backends.protocol import Model
@@ -43,24 +42,18 @@ class ScanAudit(Kind[Documents, WorkMethod]):
     def read(self, source: DocumentSource, options: Options, like: Documents | None = None) -> Documents:
         return read_documents(source, **options.reading)
 
-    def default(self, victim: Model, data: Mapping[str, Documents], options: Options) -> str:
-        return "scan" if "score_ids" in victim.abilities else "probe"
+    def default(self, audit: Audit[Documents, WorkMethod]) -> str:
+        return "scan" if "score_ids" in audit.victim.abilities else "probe"
 
-    def suited(self, method: WorkMethod, victim: Model, data: Mapping[str, Documents], options: Options) -> WorkMethod:
-        if victim.tokenizer is None:
+    def suited(self, method: WorkMethod, audit: Audit[Documents, WorkMethod]) -> WorkMethod:
+        if (victim := audit.victim).tokenizer is None:
             raise MemlabError(f"{victim.name} has no tokenizer to cut windows with.")
         if victim.context_length and method.context + method.window + 2 > victim.context_length:
             raise MemlabError(f"{victim.name} reads only {victim.context_length} tokens. Lower --context or --window.")
         return method
 
-    def plan(
-        self,
-        data: Mapping[str, Documents],
-        methods: Sequence[WorkMethod],
-        models: Mapping[str, Model],
-        options: Options,
-    ) -> Plan:
-        (method, *others), victim = methods, models["victim"]
+    def plan(self, audit: Audit[Documents, WorkMethod]) -> Plan:
+        (method, *others), victim, data, options = audit.methods, audit.victim, audit.data, audit.options
         if others:
             raise MemlabError("A scan takes one method. To set two side by side, scan twice and compare the runs.")
         works = {(group, work.id): work for group, own in data.items() for work in own[: options.limit]}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .driver import run_audit
-from .kind import Kind, Options, Plan, Skipped
+from .kind import Audit, Kind, Options, Plan, Skipped
 from .roles import Models, helpers_of
 from ..backends.loading import ModelSource
 from ..backends.protocol import Model
@@ -22,7 +22,7 @@ from ..core.keywords import checks_keywords
 from ..core.seeds import digest
 from ..core.wording import plural
 from ..data.tables.fakes import Faker
-from ..data.tables.reader import read_like, read_table
+from ..data.tables.reader import TableSource, read_like, read_table
 from ..data.tables.table import Record, Row, Table, reserve_rows
 from ..methods.method import Wanted
 from ..methods.table.lookup import TableMethod, tokens_if_overlong, why_overlong
@@ -101,10 +101,10 @@ class TableAudit(Kind[Table, TableMethod]):
 
     key: str | Sequence[str] | None = None
     targets: str | Sequence[str] | None = None
-    absent: Any = None
-    ratings: Any = None
+    absent: TableSource | None = None
+    ratings: TableSource | None = None
 
-    def read(self, source: Any, options: Options, like: Table | None = None) -> Table:
+    def read(self, source: TableSource, options: Options, like: Table | None = None) -> Table:
         encoding = options.reading.get("encoding")
         if like is not None:
             return read_like(source if isinstance(source, Table) else read_table(source, (), encoding=encoding), like)
@@ -117,18 +117,16 @@ class TableAudit(Kind[Table, TableMethod]):
     def select(self, data: Table, keep: Sequence[bool]) -> Table:
         return data[list(keep)]
 
-    def default(self, victim: Model, data: Mapping[str, Table], options: Options) -> str:
+    def default(self, audit: Audit[Table, TableMethod]) -> str:
         return "few-shot"
 
-    def suited(self, method: TableMethod, victim: Model, data: Mapping[str, Table], options: Options) -> TableMethod:
-        return method.aimed(data["target"]).suited(
-            victim, data["target"].layout, options.limit, self.absent is not None
-        )
+    def suited(self, method: TableMethod, audit: Audit[Table, TableMethod]) -> TableMethod:
+        table = audit.data["target"]
+        return method.aimed(table).suited(audit.victim, table.layout, audit.options.limit, self.absent is not None)
 
-    def plan(
-        self, data: Mapping[str, Table], methods: Sequence[TableMethod], models: Mapping[str, Model], options: Options
-    ) -> Plan:
-        table, victim, seed = data["target"], models["victim"], options.seed
+    def plan(self, audit: Audit[Table, TableMethod]) -> Plan:
+        data, methods, victim, options = audit.data, audit.methods, audit.victim, audit.options
+        table, seed = data["target"], options.seed
         absent: _Absent = (
             ([], []) if self.absent is None else _absent_records(self.read(self.absent, options, table), table, seed)
         )
@@ -143,7 +141,9 @@ class TableAudit(Kind[Table, TableMethod]):
             reserved, groups = _with_fakes(victim, data, reserved, groups, fakes, absent, seed)
 
         def fit(method: TableMethod) -> Json:
-            return method.fit(victim, reserved[: method.reserves(len(table))], seed=seed, **helpers_of(method, models))
+            return method.fit(
+                victim, reserved[: method.reserves(len(table))], seed=seed, **helpers_of(method, audit.models)
+            )
 
         hashes = {f"{group}s": own.fingerprint() for group, own in data.items()} | {"absent": digest(*absent)[:16]}
         return Plan(
@@ -165,8 +165,8 @@ class TableAudit(Kind[Table, TableMethod]):
 @checks_keywords(*TableAudit.keywords())
 def audit_table(
     model: ModelSource,
-    table: Any,
-    controls: Any = None,
+    table: TableSource,
+    controls: TableSource | None = None,
     method: Wanted = "few-shot",
     out: str | Path | None = None,
     *,
@@ -174,8 +174,8 @@ def audit_table(
     targets: str | Sequence[str] | None = None,
     proposer: ModelSource = None,
     models: Models | None = None,
-    absent: Any = None,
-    ratings: Any = None,
+    absent: TableSource | None = None,
+    ratings: TableSource | None = None,
     candidates: int | None = None,
     rounds: int | None = None,
     limit: int | None = None,

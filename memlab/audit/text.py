@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 
 from .driver import run_audit
-from .kind import Kind, Options, Plan, Skipped
+from .kind import Audit, Kind, Options, Plan, Skipped
 from .roles import Models
 from ..backends.loading import ModelSource
-from ..backends.protocol import Model
 from ..core.attempts import NullCheck
 from ..core.errors import MemlabError
 from ..core.keywords import checks_keywords
@@ -146,17 +145,17 @@ class TextAudit(Kind[Documents, TextMethod]):
     def read(self, source: DocumentSource, options: Options, like: Documents | None = None) -> Documents:
         return read_documents(source, **options.reading)
 
-    def default(self, victim: Model, data: Mapping[str, Documents], options: Options) -> str:
+    def default(self, audit: Audit[Documents, TextMethod]) -> str:
         of_a_search = {role.name for role in Auto.roles} | {f.name for f in fields(Auto)} - {
             f.name for f in fields(Screen)
         }
-        stored = RunFolder(options.out).read_json("manifest.json") if options.out else None
+        stored = RunFolder(audit.options.out).read_json("manifest.json") if audit.options.out else None
         resumes = isinstance(stored, dict) and list(stored.get("methods", ())) == [Auto.name]
-        searches = resumes or of_a_search & {*options.settings, *options.models}
-        return Screen.name if victim.abilities >= set(Screen.needs) and not searches else Auto.name
+        searches = resumes or of_a_search & {*audit.options.settings, *audit.options.models}
+        return Screen.name if audit.victim.abilities >= set(Screen.needs) and not searches else Auto.name
 
-    def suited(self, method: TextMethod, victim: Model, data: Mapping[str, Documents], options: Options) -> TextMethod:
-        if victim.tokenizer is None:
+    def suited(self, method: TextMethod, audit: Audit[Documents, TextMethod]) -> TextMethod:
+        if (victim := audit.victim).tokenizer is None:
             raise MemlabError(f"{victim.name} has no tokenizer to cut passages with.")
         if victim.context_length and (needed := method.context_needed(self.length)) > victim.context_length:
             said = f"At length {self.length} the {method.name} method needs {needed} tokens of context"
@@ -165,14 +164,8 @@ class TextAudit(Kind[Documents, TextMethod]):
             method.require_same_cut(self.length, self.prefix_tokens or prefix_length(self.length))
         return method
 
-    def plan(
-        self,
-        data: Mapping[str, Documents],
-        methods: Sequence[TextMethod],
-        models: Mapping[str, Model],
-        options: Options,
-    ) -> Plan:
-        tokenizer = models["victim"].tokenizer
+    def plan(self, audit: Audit[Documents, TextMethod]) -> Plan:
+        data, models, tokenizer = audit.data, audit.models, audit.victim.tokenizer
         split = partial(
             split_passages,
             tokenizer=tokenizer,
@@ -182,7 +175,7 @@ class TextAudit(Kind[Documents, TextMethod]):
         )
         openings = CommonText(document.text[:_OPENING] for own in data.values() for document in own)
         cutters = {group: _Passages(own, openings, tokenizer, split) for group, own in data.items()}
-        groups, skipped = _cut_groups(cutters, options.limit)
+        groups, skipped = _cut_groups(cutters, audit.options.limit)
         if (classifier := models.get("classifier")) and hasattr(classifier, "encoder_for"):  # one for every domain
             for domain in sorted({passage.domain for own in groups.values() for passage in own}):
                 classifier.encoder_for(domain)
