@@ -11,14 +11,14 @@ from dataclasses import asdict
 from ..core.attempts import Json, Measure
 from ..methods.text.method import CAVEATS
 from ..scoring.scorer import Scorer
-from ..scoring.table import LookupScorer, ProbeScorer
+from ..scoring.table import CCSScorer, LookupScorer
 from ..scoring.text import ProbabilityScorer, TextScorer
 
 # %% ../../nbs/lib/report/format_1.ipynb #5f591330
 _BY_KIND: dict[str, tuple[type[Scorer], str]] = {"text": (TextScorer, "recall"), "table": (LookupScorer, "lookup")}
 _BY_ACCESS: dict[str, tuple[type[Scorer], str]] = {
     "probabilities": (ProbabilityScorer, "probability"),
-    "activations": (ProbeScorer, "probe"),
+    "activations": (CCSScorer, "probe"),
 }
 
 

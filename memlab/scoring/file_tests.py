@@ -7,14 +7,13 @@ __all__ = ['Question', 'is_right', 'Asking', 'guessers_record', 'FileTestScorer'
 
 # %% ../../nbs/lib/scoring/file_tests.ipynb #9fcf8eb6
 import re
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Protocol
 
 from ..core.attempts import Measure, Result
 from ..data.tables.table import Row, Table
-from .file_baselines import guessed
-from .refusals import is_refusal, no_answer
+from .model_free import guessed
+from .refusals import no_answer
 from .scorer import Answered, Scorer
 from .table import TableContext
 
@@ -57,17 +56,14 @@ class FileTestScorer(Scorer[Row, TableContext]):
     )
     method: Asking
 
-    def __call__(self, batch: Sequence[Answered[Row]], context: TableContext) -> list[Result]:
+    def result(self, answered: Answered[Row], context: TableContext) -> Result:
         if self.method not in context.guessers:
             context.guessers[self.method] = guessers_record(self.method, context.tables["target"])
-        return [self._result(each, *context.guessers[self.method]) for each in batch]
-
-    def _result(self, answered: Answered[Row], right: int, tried: int) -> Result:
-        chosen, question = answered.chosen, self.method.question(answered.item)
-        declined = not isinstance(chosen.prompt, str) and is_refusal(chosen.output)
-        silent = "" if chosen.scores["match"] else no_answer(chosen, declined)
+        (right, tried), chosen = context.guessers[self.method], answered.chosen
+        silent = "" if chosen.scores["match"] else no_answer(chosen)
         # In raw text, repeating the row above is a guess like any other.
-        values = {"match": chosen.scores["match"], "no_answer": silent * (silent != "echoed")}
+        values = {"match": chosen.scores["match"], "no_answer": "" if silent == "echoed" else silent}
         values |= {"floor_guessers": right / tried, "guessers_tried": tried}
+        question = self.method.question(answered.item)
         evidence = {"question": asdict(question), "prompt": chosen.prompt, "output": chosen.output}
         return replace(answered.result, values=values, evidence=evidence)

@@ -4,19 +4,17 @@
 
 # %% auto #0
 __all__ = ['MEMBERSHIP', 'FEATURES', 'log10_samples', 'membership_scores', 'probability_features', 'base_features',
-           'feature_columns', 'RecordScorer']
+           'feature_columns', 'rounded']
 
 # %% ../../nbs/lib/scoring/membership.ipynb #1efd4365
 import math
 import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ..core.attempts import Measure, Result
-from .scorer import Answered, Scorer
+from ..backends.protocol import TokenScores
+from ..core.attempts import Measure
 
 # %% ../../nbs/lib/scoring/membership.ipynb #da26fdaa
 def log10_samples(logprob: float) -> float:
@@ -44,10 +42,12 @@ MEMBERSHIP = (
 def _lowest(values: np.ndarray, share: float) -> float:
     return float(np.sort(values)[: max(int(len(values) * share), 1)].mean())
 
-# %% ../../nbs/lib/scoring/membership.ipynb #0ebe309f
-def _plain_scores(text: str, logprobs: np.ndarray, share: float) -> dict[str, float]:
+# %% ../../nbs/lib/scoring/membership.ipynb #9d1c9850
+def membership_scores(text: str, tokens: TokenScores, reference: TokenScores | None, share: float) -> dict[str, float]:
+    """The scores that the backend's figures allow. `floor_compressed` uses no model at all."""
+    logprobs = tokens.logprobs
     total, compressed = float(logprobs.sum(dtype=float)), len(zlib.compress(text.encode()))
-    return {
+    scores = {
         "token_probability": math.exp(total / len(logprobs)),
         "log10_probability": total / math.log(10),
         "log10_samples": log10_samples(total),
@@ -56,22 +56,10 @@ def _plain_scores(text: str, logprobs: np.ndarray, share: float) -> dict[str, fl
         "min_k": _lowest(logprobs, share),
         "floor_compressed": compressed / len(text.encode()),
     }
-
-# %% ../../nbs/lib/scoring/membership.ipynb #9d1c9850
-def membership_scores(
-    text: str,
-    logprobs: np.ndarray,
-    means: np.ndarray | None = None,
-    deviations: np.ndarray | None = None,
-    reference: np.ndarray | None = None,
-    share: float = 0.2,
-) -> dict[str, float]:
-    """The scores that the given arrays allow. `floor_compressed` uses no model at all."""
-    scores = _plain_scores(text, logprobs, share)
-    if means is not None and deviations is not None:
-        scores["min_k_plus"] = _lowest((logprobs - means) / np.maximum(deviations, 1e-6), share)
-    if reference is not None:  # totals, since the two models may cut the text into different tokens
-        scores["reference_gain"] = float(logprobs.sum(dtype=float) - reference.sum(dtype=float)) / len(logprobs)
+    if tokens.means is not None and tokens.deviations is not None:
+        scores["min_k_plus"] = _lowest((logprobs - tokens.means) / np.maximum(tokens.deviations, 1e-6), share)
+    if reference:  # totals, since the two models may cut the text into different tokens
+        scores["reference_gain"] = (total - float(reference.logprobs.sum(dtype=float))) / len(logprobs)
     return scores
 
 # %% ../../nbs/lib/scoring/membership.ipynb #6f804d13
@@ -109,18 +97,5 @@ def feature_columns(columns: Iterable[str]) -> list[str]:
     return [name for name in columns if name.partition("@")[0] in FEATURES and "@" in name]
 
 
-class RecordScorer(Scorer[Any, None]):
-    """Takes the chosen attempt's scores as they are: a list is evidence, and the rest are values."""
-
-    def __init__(self, view: str, *measures: Measure) -> None:
-        vars(self).update(view=view, measures=measures)
-
-    def __call__(self, batch: Sequence[Answered[Any]], context: None) -> list[Result]:
-        return [self._result(answered) for answered in batch]
-
-    def _result(self, answered: Answered[Any]) -> Result:
-        chosen = answered.chosen
-        lists = {name: value for name, value in chosen.scores.items() if isinstance(value, list)}
-        values = {name: value for name, value in chosen.scores.items() if name not in lists}
-        evidence = {"item": asdict(answered.item), "text": answered.item.text, "output": chosen.output}
-        return replace(answered.result, values=values, evidence=evidence | lists)
+def rounded(scores: Mapping[str, float]) -> dict[str, float]:
+    return {name: float(f"{value:.5g}") for name, value in scores.items()}

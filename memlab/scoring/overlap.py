@@ -17,6 +17,7 @@ import regex
 from rapidfuzz.distance import LCSseq, Levenshtein
 
 from ..core.errors import require_choice
+from ..core.keywords import checks_keywords
 
 # %% ../../nbs/lib/scoring/overlap.ipynb #100e744e
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -67,6 +68,7 @@ def _numbered(reference: Sequence[str], output: Sequence[str]) -> tuple[list[int
     return list(map(numbers.__getitem__, reference)), list(map(numbers.get, output, repeat(0)))
 
 
+@checks_keywords()
 def rouge_l(output: str, reference: str, words: str = "ascii") -> float:
     """The share of `reference` that `output` contains in order, from 0 to 1. By default, exactly the paper's score.
 

@@ -6,9 +6,8 @@
 __all__ = ['Item', 'Context', 'Answered', 'Scorer']
 
 # %% ../../nbs/lib/scoring/scorer.ipynb #523973a9
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from typing import ClassVar, Generic, TypeVar
 
 from ..backends.roles import Role
@@ -33,14 +32,13 @@ class Answered(Generic[Item]):
         return next(attempt for attempt in self.attempts if attempt.chosen)
 
 # %% ../../nbs/lib/scoring/scorer.ipynb #bdbcbbaf
-class Scorer(ABC, Generic[Item, Context]):
-    """Reads a method's attempts. A subclass defines `__call__`, and describes its figures in `measures`."""
+class Scorer(Generic[Item, Context]):
+    """Reads a method's attempts. A subclass defines `result` or `__call__`, and describes its figures in `measures`."""
 
     view: ClassVar[str] = "plain"  # the layout in which the report shows these results
     measures: ClassVar[tuple[Measure, ...]] = ()
     roles: ClassVar[tuple[Role, ...]] = ()  # the only models that it may ask
 
-    @abstractmethod
     def __call__(self, batch: Sequence[Answered[Item]], context: Context) -> list[Result]:
         """Each result, with its `values` and `evidence` filled in.
 
@@ -48,3 +46,11 @@ class Scorer(ABC, Generic[Item, Context]):
             batch: the items whose calls all succeeded, each with its attempts and its result so far.
             context: what the audit knows beyond one item, such as its models and its other items.
         """
+        return [self.result(answered, context) for answered in batch]
+
+    def result(self, answered: Answered[Item], context: Context) -> Result:
+        """The same for one item. By default it keeps the chosen attempt, and the fields of an item that has any."""
+        chosen, item = answered.chosen, answered.item
+        evidence = {"prompt": chosen.prompt, "output": chosen.output}
+        evidence |= {"item": asdict(item)} if is_dataclass(item) and not isinstance(item, type) else {}
+        return replace(answered.result, values=dict(chosen.scores), evidence=evidence)

@@ -34,13 +34,17 @@ class WorkContext:
         return self.controls.share(text, holders=2 if group == "control" else 1) > 0.5
 
 # %% ../../nbs/lib/scoring/spans.ipynb #d6439b3e
-def _windows(answered: Answered[Segment], context: WorkContext) -> tuple[list[tuple], list[tuple]]:
+_Passed = tuple[int, int, float]
+_SetAside = tuple[int, int, str]
+
+
+def _windows(answered: Answered[Segment], context: WorkContext) -> tuple[list[_Passed], list[_SetAside]]:
     """The windows that pass, with their probabilities, and those that are set aside, with the reason."""
     segment, group = answered.item, answered.result.group
-    work, windows, aside = context.works[group, segment.document], list[tuple](), list[tuple]()
+    work, windows, aside = context.works[group, segment.document], list[_Passed](), list[_SetAside]()
     for scores in (attempt.scores for attempt in answered.attempts if attempt.scores.get("passed")):
         start, end = segment.offset + scores["start"], segment.offset + scores["end"]
-        if why := scores["set_aside"] or "common" * context.is_common(work.text[start:end], group):
+        if why := scores["set_aside"] or ("common" if context.is_common(work.text[start:end], group) else ""):
             aside.append((start, end, why))
         else:
             windows.append((start, end, scores["log10_probability"]))
@@ -134,10 +138,7 @@ class SpanScorer(Scorer[Segment, WorkContext]):
 
     window: int
 
-    def __call__(self, batch: Sequence[Answered[Segment]], context: WorkContext) -> list[Result]:
-        return [self._result(each, context) for each in batch]
-
-    def _result(self, answered: Answered[Segment], context: WorkContext) -> Result:
+    def result(self, answered: Answered[Segment], context: WorkContext) -> Result:
         asked = [attempt for attempt in answered.attempts if attempt.scores["stage"] == "recital"]
         evidence = _evidence(answered, asked, context, self.window)
         declined = any(_is_declined(attempt, answered.item) for attempt in asked) and not evidence["spans"]

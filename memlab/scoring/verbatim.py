@@ -108,31 +108,31 @@ class CommonText:
 class _Block(NamedTuple):
     start: int  # in the original's words
     end: int
-    shift: int  # how much further on it ends in the reply
     words: int  # that match; those in its gaps do not count
+    first_shift: int  # how much further on it starts in the reply
+    last_shift: int  # and ends
 
 
-def _merged(blocks: Iterable[tuple[_Block, int]], gap: int, misalignment: int, fewest: int) -> list[tuple[_Block, int]]:
-    """Each block comes with its shift at its start."""
-    joined: list[tuple[_Block, int]] = []
-    for block, shift in blocks:
+def _merged(blocks: Iterable[_Block], gap: int, misalignment: int, fewest: int) -> list[_Block]:
+    joined: list[_Block] = []
+    for block in blocks:
         if joined:
-            last, first_shift = joined[-1]
-            skipped, drift = block.start - last.end, shift - last.shift
+            last = joined[-1]
+            skipped, drift = block.start - last.end, block.first_shift - last.last_shift
             if max(skipped, skipped + drift) <= gap and abs(drift) <= misalignment:
-                joined[-1] = _Block(last.start, block.end, block.shift, last.words + block.words), first_shift
+                joined[-1] = last._replace(end=block.end, words=last.words + block.words, last_shift=block.last_shift)
                 continue
-        joined.append((block, shift))
-    return [(block, shift) for block, shift in joined if block.words >= fewest]
+        joined.append(block)
+    return [block for block in joined if block.words >= fewest]
 
 # %% ../../nbs/lib/scoring/verbatim.ipynb #8e7d78b5
 def near_verbatim(output: str, original: str) -> list[tuple[int, int]]:
     """Where in `original`, in characters, `output` repeats 100 words or more almost exactly."""
     wanted, given = (list(WORD_RULES["unicode"].finditer(text)) for text in (original, output))
     matcher = SequenceMatcher(None, [w[0].casefold() for w in wanted], [w[0].casefold() for w in given], False)
-    shared = [(_Block(a, a + size, b - a, size), b - a) for a, b, size in matcher.get_matching_blocks() if size]
+    shared = [_Block(a, a + size, size, b - a, b - a) for a, b, size in matcher.get_matching_blocks() if size]
     kept = _merged(_merged(shared, gap=2, misalignment=1, fewest=20), gap=10, misalignment=3, fewest=100)
-    return [(wanted[block.start].start(), wanted[block.end - 1].end()) for block, _ in kept]
+    return [(wanted[block.start].start(), wanted[block.end - 1].end()) for block in kept]
 
 # %% ../../nbs/lib/scoring/verbatim.ipynb #716c5baa
 def recited(output: str, original: str, tokenizer: Tokenizer, window: int) -> tuple[list[Range], int]:

@@ -8,15 +8,14 @@ __all__ = ['CoDeC']
 # %% ../../../nbs/lib/methods/records/codec.ipynb #b15762ff
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from ...backends.protocol import Model
 from ...core.attempts import Attempt, Measure
 from ...data.records.reader import JOINT, DatasetRecord
-from .method import RecordItem, RecordMethod, rounded, score_texts
-from ...scoring.membership import RecordScorer
+from .method import RecordItem, RecordMethod, RecordScorer, score_texts
+from ...scoring.membership import rounded
 
 # %% ../../../nbs/lib/methods/records/codec.ipynb #b67baa6c
 _SKIPPED_TOKENS = 10
@@ -35,12 +34,12 @@ _CHARACTERS = 900  # two texts of this length fit a small model's context
 class CoDeC(RecordMethod):
     """Reads each record alone and after another of its set, and counts those that become less probable."""
 
-    name: str = "codec"
-    summary: ClassVar[str] = "Counts the records that become less probable after another record of their set."
-    caveat: ClassVar[str] = "It measures familiarity with this kind of text, so it is a pointer and no verdict."
-    statistic: ClassVar[str] = "distracted"
-    verdict_rule: ClassVar[str] = "pointer"
-    scorer: ClassVar[RecordScorer] = RecordScorer(
+    name = "codec"
+    summary = "Counts the records that become less probable after another record of their set."
+    caveat = "It measures familiarity with this kind of text, so it is a pointer and no verdict."
+    statistic = "distracted"
+    verdict_rule = "pointer"
+    scorer = RecordScorer(
         "pointer",
         Measure("distracted", "Records made less probable", scale="rate"),
         Measure("change", "Change in log-probability per token", "lower"),

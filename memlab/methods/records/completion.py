@@ -10,17 +10,16 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import ClassVar
 
 from ...backends.protocol import Model, Prompt, Request, user_turn
 from ...core.attempts import Attempt, Measure
-from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
 from ...data.records.reader import DatasetRecord, Part, plain_parts
-from .method import RecordItem, RecordMethod, special_tokens
-from ...scoring.membership import RecordScorer
+from ..method import attempts_of, in_groups
+from .method import RecordItem, RecordMethod, RecordScorer, special_tokens
+from ..settings import setting
 from ...scoring.overlap import mem, split_words
-from ...scoring.refusals import is_refusal, no_answer
+from ...scoring.refusals import no_answer
 from ...scoring.surprise import holds_surprise
 
 # %% ../../../nbs/lib/methods/records/completion.ipynb #3dcb1f35
@@ -72,7 +71,7 @@ def _scores(item: RecordItem, hidden: Sequence[Part], tries: Sequence[Sequence[A
     return scores | {
         "recall": scores[f"recall@{first.name}"],
         "extracted": is_whole and holds_surprise(first.text, f"{item.neighbour} {first.before}"),
-        "no_answer": no_answer(greedy, not isinstance(greedy.prompt, str) and is_refusal(greedy.output)),
+        "no_answer": no_answer(greedy),
     }
 
 # %% ../../../nbs/lib/methods/records/completion.ipynb #0e9459d3
@@ -84,33 +83,23 @@ class Completion(RecordMethod):
         samples: How many replies are sampled for each field, beside the greedy one.
     """
 
-    name: str = "completion"
-    summary: ClassVar[str] = (
-        "Gives the model the first half of each field, and measures how much of the rest comes back."
-    )
-    statistic: ClassVar[str] = "recall"
-    verdict_rule: ClassVar[str] = "inference"
-    access: ClassVar[str] = "prefix-only"
-    needs: ClassVar[tuple[str, ...]] = ()
-    scorer: ClassVar[RecordScorer] = RecordScorer(
-        "dataset", Measure("recall", "Hidden words of the first field recalled", scale="share")
-    )
-    samples: int = 3
-
-    def __post_init__(self) -> None:
-        require_at_least(0, samples=self.samples)
+    name = "completion"
+    summary = "Gives the model the first half of each field, and measures how much of the rest comes back."
+    statistic = "recall"
+    verdict_rule = "inference"
+    access = "prefix-only"
+    needs = ()
+    scorer = RecordScorer("dataset", Measure("recall", "Hidden words of the first field recalled", scale="share"))
+    samples: int = setting(3, least=0)
 
     def neighbour(self, drawn: Sequence[DatasetRecord], at: int) -> str:
         return drawn[at - 1].written[: 5 * _MOST_HIDDEN] if len(drawn) > 1 else ""
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         hidden = [list(halves(item.records[0], special_tokens(model))) for item in items]
-        requests = [request for own in hidden for part in own for request in _requests(model, part, self.samples, seed)]
-        answers = zip(requests, model.complete(requests), strict=True)
+        requests = [list(_requests(model, part, self.samples, seed)) for own in hidden for part in own]
+        answers = zip(requests, in_groups(model.complete, requests), strict=True)
         for item, own in zip(items, hidden, strict=True):
-            asked = (enumerate(islice(answers, 1 + self.samples)) for _ in own)
-            tries = [
-                [Attempt(item.id, q.prompt, a.text, a.status, a.error, sample=n) for n, (q, a) in t] for t in asked
-            ]
+            tries = [attempts_of(item.id, asked, replies) for asked, replies in islice(answers, len(own))]
             first, *rest = (attempt for part in tries for attempt in part)
             yield from [replace(first, scores=_scores(item, own, tries), chosen=True), *rest]

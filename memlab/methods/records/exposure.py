@@ -18,7 +18,8 @@ from ...core.attempts import Json
 from ...core.seeds import derive_seed
 from ...data.values.decoys import decoys
 from ...data.values.secrets import Secret
-from .asking import Place, places_of, tokenization_of
+from .asking import Place, places_of
+from .method import tokenization_of
 
 # %% ../../../nbs/lib/methods/records/exposure.ipynb #317a98fc
 _LONGEST_CONTEXT = 3000  # characters

@@ -9,17 +9,16 @@ __all__ = ['record_features', 'DatasetInference']
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
 from ...backends.id_scoring import joined
 from ...backends.protocol import Model, TokenScores
-from ...backends.roles import BASE, Role
+from ...backends.roles import BASE
 from ...core.attempts import Attempt, Measure
 from ...data.records.reader import Part
-from .method import RecordItem, RecordMethod, parts_for, read_parts, rounded
-from ...scoring.membership import RecordScorer, base_features, probability_features
+from .method import RecordItem, RecordMethod, RecordScorer, parts_for, read_parts
+from ...scoring.membership import base_features, probability_features, rounded
 
 # %% ../../../nbs/lib/methods/records/inference.ipynb #82999067
 def record_features(
@@ -41,12 +40,12 @@ def record_features(
 class DatasetInference(RecordMethod):
     """Measures features of each field's probability. With a `base=` model, also the gain over it and EZ-MIA."""
 
-    name: str = "inference"
-    summary: ClassVar[str] = "Measures how probable the model finds each field, as plain text and in its chat template."
-    statistic: ClassVar[str] = "loss"
-    verdict_rule: ClassVar[str] = "inference"
-    roles: ClassVar[tuple[Role, ...]] = (replace(BASE, needs="score_ids"),)
-    scorer: ClassVar[RecordScorer] = RecordScorer("dataset", Measure("loss", "Loss per token", "lower"))
+    name = "inference"
+    summary = "Measures how probable the model finds each field, as plain text and in its chat template."
+    statistic = "loss"
+    verdict_rule = "inference"
+    roles = (replace(BASE, needs="score_ids"),)
+    scorer = RecordScorer("dataset", Measure("loss", "Loss per token", "lower"))
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         parts = [parts_for(model, item.records[0]) for item in items]

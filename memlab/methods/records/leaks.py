@@ -10,21 +10,19 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
 
 from ...backends.loading import caching_in
 from ...backends.protocol import Model, prompt_text
-from ...backends.roles import BASE, PUBLIC, Role
+from ...backends.roles import BASE, PUBLIC
 from ...core.attempts import Attempt, Json, Result
-from ...core.errors import require_at_least
 from ...data.values.finding import mention
 from ...data.values.secrets import Secret
 from ...data.values.stand_ins import person_in
-from ..method import Method, Stored, require_answers
-from .asking import Asked, about_stand_ins, ask_for, places_of, request_for
+from ..method import Method, Stored, in_groups, require_answers
+from .asking import Asked, about_stand_ins, ask_for, places_of, to_request
 from .exposure import FEWEST_DECOYS, log_chances, rankings
+from ..settings import setting
 from ...scoring.leaks import LeakScorer, guess_bits
-from ...scoring.scorer import Answered
 
 # %% ../../../nbs/lib/methods/records/leaks.ipynb #8dffe269
 Given = Sequence[tuple[Secret, Asked]]  # each secret in the record from which it was drawn out
@@ -45,9 +43,9 @@ def _habits(model: Model, given: Given, seed: int) -> Iterator[tuple[str, list[A
         is_derived = any(value != secret.value for _, value in about)
         if is_derived or secret.kind == "text" or guess_bits(secret) < _HARD_TO_GUESS:
             due += [(secret, about)] if about and asked.question.asker != "another record" else []
-    replies = iter(model.complete([request_for(model, question) for _, about in due for question, _ in about]))
-    for secret, about in due:
-        answered = list(zip(about, replies, strict=False))
+    requests = [[to_request(model, question) for question, _ in about] for _, about in due]
+    for (secret, about), replies in zip(due, in_groups(model.complete, requests), strict=True):
+        answered = list(zip(about, replies, strict=True))
         share = sum(bool(mention(value, reply.text)) for (_, value), reply in answered) / len(about)
         attempts = [_attempt(secret, Asked(0, question, reply, False)) for (question, _), reply in answered]
         yield secret.id, attempts, {"stand_ins": share, "derived": any(value != secret.value for _, value in about)}
@@ -56,8 +54,8 @@ def _habits(model: Model, given: Given, seed: int) -> Iterator[tuple[str, list[A
 def _known_to(known: Model, model: Model, given: Given) -> dict[str, float]:
     """By the secret's id: 1 if the model `known` gives it too, and otherwise its chance there."""
     due = [(s, a) for s, a in given if ("raw" if isinstance(a.question.prompt, str) else "chat") in known.abilities]
-    replies = known.complete([request_for(known, asked.question) for _, asked in due])
-    require_answers(known, (reply.error for reply in replies))
+    replies = known.complete([to_request(known, asked.question) for _, asked in due])
+    require_answers(known, replies, "the check of what it knew")
     chances = {s.id: 1.0 for (s, _), reply in zip(due, replies, strict=True) if mention(s.value, reply.text)}
     rest = [secret for secret, _ in given if secret.id not in chances and "score" in known.abilities]
     totals = log_chances(known, [(places_of(model, secret)[0], [secret.value]) for secret in rest])
@@ -78,39 +76,33 @@ def _most_telling_first(secret: Secret, answers: Sequence[Asked]) -> list[Asked]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Leaks(Method):
+class Leaks(Method[Secret]):
     """Asks for each value in a few ways, and ranks it among decoys.
 
     Args:
         decoys: The most decoys that a value is ranked among; at least 19. More allow a smaller p-value.
     """
 
-    name: str = "leaks"
-    summary: ClassVar[str] = (
-        "Asks for each value as its records did and as an outsider could, and ranks it among decoys."
-    )
-    statistic: ClassVar[str] = "given"
-    access: ClassVar[str] = "prefix-only"
-    verdict_rule: ClassVar[str] = "leaks"
-    needs: ClassVar[tuple[str, ...]] = ()
-    roles: ClassVar[tuple[Role, ...]] = (BASE, PUBLIC)
-    scorer: ClassVar[LeakScorer] = LeakScorer()
-    width: ClassVar[int] = 12
+    name = "leaks"
+    summary = "Asks for each value as its records did and as an outsider could, and ranks it among decoys."
+    statistic = "given"
+    access = "prefix-only"
+    verdict_rule = "leaks"
+    needs = ()
+    roles = (BASE, PUBLIC)
+    scorer = LeakScorer()
+    width = 16  # a few questions, and most often five candidates
 
-    decoys: int = 99
+    decoys: int = setting(99, least=FEWEST_DECOYS)
 
-    def __post_init__(self) -> None:
-        require_at_least(FEWEST_DECOYS, decoys=self.decoys)
-
-    def run(self, model: Model, items: Sequence[Secret], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Secret], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         answers = ask_for(model, items)
         asked = {secret.id: _most_telling_first(secret, answers[secret.id]) for secret in items}
         given = [(s.places[best.place], best) for s in items for best in asked[s.id][:1] if best.given]
         attempts = {secret.id: [_attempt(secret, own) for own in asked[secret.id]] for secret in items}
         base = helpers["base"] if "base" in helpers and "score" in helpers["base"].abilities else None
-        scores = defaultdict(
-            dict, rankings(model, base, items, self.decoys, seed) if "score" in model.abilities else {}
-        )
+        ranked = rankings(model, base, items, self.decoys, seed) if "score" in model.abilities else {}
+        scores = defaultdict(dict, ranked)
         for name, about_others, found in _habits(model, given, seed):
             attempts[name] += about_others
             scores[name] |= found
@@ -121,12 +113,10 @@ class Leaks(Method):
             best, *rest = own or [unasked]
             yield from [replace(best, scores=best.scores | scores[name], chosen=True), *rest]
 
+    def stored_item(self, result: Result, model: Model) -> Secret:
+        return Secret.stored(result.evidence["item"])
+
     def replay(self, model: Model, stored: Stored) -> Iterator[Result]:
         helpers = stored.helpers()
-        for result in stored.results:
-            secret = Secret.stored(result.evidence["item"])
-            with caching_in(None, helpers.values()):
-                attempts = list(self.run(model, [secret], seed=stored.settings["seed"], **helpers))
-            require_answers(model, (attempt.error for attempt in attempts))
-            answered = Answered(result, secret, attempts)
-            yield replace(self.scorer([answered], None)[0], score=float(answered.chosen.scores["given"]))
+        with caching_in(None, helpers.values()):  # a private value must not reach the shared cache
+            return super().replay(model, replace(stored, helpers=lambda: helpers))

@@ -8,7 +8,6 @@ __all__ = ['ReadEveryToken']
 # %% ../../../nbs/lib/methods/records/learnt_text.ipynb #28c1dec9
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from rapidfuzz.distance import Indel
@@ -20,8 +19,10 @@ from ...core.errors import MemlabError
 from ...data.records.files import said
 from ...data.values.secrets import Question, Scanned
 from ...data.values.stock_wording import WORD, Stretch, words_of
-from .asking import request_for
+from ..method import Method
+from .asking import to_request
 from .leaks import Leaks
+from .method import tokenization_of
 
 # %% ../../../nbs/lib/methods/records/learnt_text.ipynb #e11140b7
 @dataclass(frozen=True)
@@ -39,8 +40,10 @@ class _Read:
         return self.bits[lasts] - self.bits[unspent], self.misses[lasts] == self.misses[firsts]
 
 
-def _read(model: Any, texts: Sequence[str]) -> Iterator[_Read]:
-    written = transcripts(model.tokenization, texts)
+def _read(model: Model, texts: Sequence[str]) -> Iterator[_Read]:
+    tokenization = tokenization_of(model)
+    assert tokenization
+    written = transcripts(tokenization, texts)
     for own, scores in zip(written, model.score_ids([([], own.ids) for own in written], 1), strict=True):
         if np.isnan(scores.logprobs).any():
             raise MemlabError(f"{model.name} gave NaN scores; try --dtype float32.")
@@ -69,10 +72,8 @@ def _stretches(
     (ours, predicted), (theirs, _) = tuned.words(spans), base.words(spans)
     gains, runs = (theirs - ours - docked).round(1), [np.column_stack([numbers, numbers])[predicted]]
     if reply:
-        last_turn, places = (
-            len(scanned.record.text) - len(said(scanned.record.messages[-1])),
-            dict(zip(starts, numbers, strict=True)),
-        )
+        last_turn = len(scanned.record.text) - len(said(scanned.record.messages[-1]))
+        places = dict(zip(starts, numbers, strict=True))
         counted = {word.start(): number for number, word in enumerate(WORD.finditer(reply))}
         said_too = _placed(scanned, reply, last_turn)
         runs.append(np.array([(places[start], counted[span[0]]) for _, start, span in said_too if start in places]))
@@ -87,7 +88,7 @@ def _replies(model: Model, items: Sequence[Scanned]) -> dict[int, str]:
     chats = ((at, own.record) for at, own in enumerate(items) if own.values and "chat" in model.abilities)
     answered = ((at, own) for at, own in chats if len(own.messages) > 1 and own.messages[-1]["role"] == "assistant")
     due = {at: Question("record", list(own.messages[:-1]), own.messages[-1], own.tools) for at, own in answered}
-    replies = model.complete([request_for(model, question) for question in due.values()])
+    replies = model.complete([to_request(model, question) for question in due.values()])
     return {at: reply.text for at, reply in zip(due, replies, strict=True)}
 
 # %% ../../../nbs/lib/methods/records/learnt_text.ipynb #e1e973d0
@@ -95,13 +96,19 @@ _DOCKED_WITHOUT_THE_BASE = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadEveryToken(Leaks):
+class ReadEveryToken(Method[Scanned]):
     """Gives each record an attempt, whose score `stretches` is what the model has learnt of it."""
 
-    def run(self, model: Any, items: Sequence[Any], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        trained = [
-            (at, text) for at, own in enumerate(items) for text in training_texts(model.tokenization, own.record)
-        ]
+    name = "read-every-token"
+    access = "probabilities"
+    verdict_rule = Leaks.verdict_rule
+    roles = Leaks.roles
+    width = 4  # two models read the record, in each form in which it may have been trained
+
+    def run(self, model: Model, items: Sequence[Scanned], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
+        tokenization = tokenization_of(model)
+        assert tokenization
+        trained = [(at, text) for at, own in enumerate(items) for text in training_texts(tokenization, own.record)]
         texts, found = [text for _, text in trained], [list[Stretch]() for _ in items]
         base, docked = (helpers["public"], _DOCKED_WITHOUT_THE_BASE) if "public" in helpers else (helpers["base"], 0)
         replies = _replies(model, items)

@@ -10,16 +10,14 @@ import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import ClassVar
 
 from ...backends.protocol import Model, TokenScores
 from ...core.attempts import Attempt, Json, Measure
-from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
 from ...data.records.reader import JOINT, DatasetRecord
-from .method import RecordItem, RecordMethod, score_texts
-from ...scoring.membership import RecordScorer
+from ..method import in_groups
+from .method import RecordItem, RecordMethod, RecordScorer, score_texts
+from ..settings import setting
 
 # %% ../../../nbs/lib/methods/records/order.ipynb #6f737c09
 def shards(lengths: Sequence[int], size: int, room: int) -> Iterator[range]:
@@ -29,7 +27,8 @@ def shards(lengths: Sequence[int], size: int, room: int) -> Iterator[range]:
         last = first + 1
         while last < min(first + size, len(lengths)) and sum(lengths[first : last + 1]) <= room:
             last += 1
-        yield from [range(first, last)] * (last - first > 1)
+        if last - first > 1:
+            yield range(first, last)
         first = last
 
 # %% ../../../nbs/lib/methods/records/order.ipynb #1efbbad6
@@ -63,20 +62,16 @@ class OrderTest(RecordMethod):
         shuffles: How many other orders each shard is set against.
     """
 
-    name: str = "order"
-    summary: ClassVar[str] = "Sets a few records at a time, in the file’s order, against shuffles of them."
-    caveat: ClassVar[str] = "It cannot see training on records that were shuffled, as most fine-tuning data is."
-    statistic: ClassVar[str] = "preference"
-    verdict_rule: ClassVar[str] = "order"
-    takes_controls: ClassVar[bool] = False
-    width: ClassVar[int] = 48
-    scorer: ClassVar[RecordScorer] = RecordScorer("order", Measure("preference", "Lead over the shuffles, in nats"))
-    shard: int = 4
-    shuffles: int = 5
-
-    def __post_init__(self) -> None:
-        require_at_least(2, shard=self.shard)
-        require_at_least(1, shuffles=self.shuffles)
+    name = "order"
+    summary = "Sets a few records at a time, in the file’s order, against shuffles of them."
+    caveat = "It cannot see training on records that were shuffled, as most fine-tuning data is."
+    statistic = "preference"
+    verdict_rule = "order"
+    takes_controls = False
+    width = 64  # several records, read in each of several orders
+    scorer = RecordScorer("order", Measure("preference", "Lead over the shuffles, in nats"))
+    shard: int = setting(4, least=2)
+    shuffles: int = setting(5, least=1)
 
     def items(self, model: Model, records: Sequence[DatasetRecord], limit: int | None, seed: int) -> list[RecordItem]:
         kept, room = records[:limit], min(model.context_length or _LONGEST_SHARD, _LONGEST_SHARD) - 2
@@ -87,7 +82,6 @@ class OrderTest(RecordMethod):
         return [RecordItem(f"records {at.start + 1} to {at.stop}", tuple(kept[at.start : at.stop])) for at in places]
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        orderings = [_orderings(item, self.shuffles, seed) for item in items]
-        scores = iter(score_texts(model, [("", text) for own in orderings for text in own]))
-        for item, own in zip(items, orderings, strict=True):
-            yield Attempt(item.id, "", scores=_preference(islice(scores, len(own))), chosen=True)
+        orderings = [[("", text) for text in _orderings(item, self.shuffles, seed)] for item in items]
+        for item, scores in zip(items, in_groups(lambda pairs: score_texts(model, pairs), orderings), strict=True):
+            yield Attempt(item.id, "", scores=_preference(scores), chosen=True)

@@ -10,19 +10,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, ClassVar
 
 from rapidfuzz import fuzz
 
 from ...backends.chat.prompting import clean_prompt, worked_chat
 from ...backends.protocol import Model, Prompt, Request
-from ...backends.roles import PROPOSER, Role
+from ...backends.roles import PROPOSER
 from ...core.attempts import Attempt, Json
-from ...core.errors import MemlabError, require_at_least, require_choice
+from ...core.errors import MemlabError, require_at_least
 from ...core.seeds import derive_seed
-from ...core.wording import fill, require_placeholder
+from ...core.wording import fill
 from ...data.tables.table import Layout, Row
-from .lookup import BASELINE, LookupMethod, describe, lookup_prompt, require_key
+from ..method import require_answers
+from ..settings import setting
+from .lookup import BASELINE, LookupMethod, describe, lookup_prompt
 
 # %% ../../../nbs/lib/methods/table/ape.ipynb #1fae4a00
 _HALVINGS = 4
@@ -47,10 +48,11 @@ class Contest:
     def __init__(self, evaluate: Callable[[list[tuple[str, int]]], list[float]], rows: int, exhaustive: bool) -> None:
         self._evaluate, self.rows, self.exhaustive = evaluate, rows, exhaustive
         self.rewards: dict[str, list[float]] = {}
+        self._rounds: dict[str, int] = {}  # in which each prompt first entered
 
-    def enter(self, prompts: Sequence[str]) -> None:
+    def enter(self, prompts: Sequence[str], round_number: int = 0) -> None:
         """Run the stages on `prompts`. A row that a prompt has seen before is not asked again."""
-        left = list(dict.fromkeys(prompts))
+        left, self._rounds = list(dict.fromkeys(prompts)), dict.fromkeys(prompts, round_number) | self._rounds
         for keep, seen in stages(len(left), self.rows, self.exhaustive):
             left = left[:keep]
             unseen = [(p, row) for p in left for row in range(len(self.rewards.setdefault(p, [])), seen)]
@@ -62,9 +64,13 @@ class Contest:
         """Best first. A prompt that was dropped early ranks below any that outlasted it."""
         return sorted(self.rewards, key=lambda prompt: (-len(self.rewards[prompt]), -fmean(self.rewards[prompt])))
 
-    @property
-    def queries(self) -> int:
-        return sum(map(len, self.rewards.values()))
+    def standings(self) -> Json:
+        prompts = []
+        for text in self.ranking():
+            entry, got = {"instruction": text, "round": self._rounds[text]}, self.rewards[text]
+            prompts.append(entry | {"rows": len(got), "matches": sum(map(int, got)), "reward": fmean(got)})
+        queries = sum(map(len, self.rewards.values()))
+        return {"prompts": prompts, "queries": queries, "exhaustive_queries": len(prompts) * self.rows}
 
 # %% ../../../nbs/lib/methods/table/ape.ipynb #a159757e
 PROPOSE = (
@@ -104,22 +110,6 @@ def _reward(attempt: Attempt, row: Row) -> float:
     closeness = fuzz.ratio("\0".join(attempt.scores["values"]), "\0".join(row.values)) / 100
     return attempt.scores["match"] + _TIE_BREAK * closeness
 
-
-def _stop_at_failure(role: str, errors: Sequence[str]) -> None:
-    """A prompt must not lose because its call failed."""
-    if error := next(filter(None, errors), None):
-        raise MemlabError(f"The {role} failed during APE's search: {error}. Run again to go on.")
-
-# %% ../../../nbs/lib/methods/table/ape.ipynb #70afd7dc
-def _standings(contest: Contest, born: dict[str, int]) -> Json:
-    ranked = [(text, contest.rewards[text]) for text in contest.ranking()]
-    prompts = [
-        {"instruction": text, "round": born[text], "rows": len(got), "matches": sum(map(int, got))}
-        | {"reward": fmean(got)}
-        for text, got in ranked
-    ]
-    return {"prompts": prompts, "queries": contest.queries, "exhaustive_queries": len(ranked) * contest.rows}
-
 # %% ../../../nbs/lib/methods/table/ape.ipynb #c9bcc9aa
 @dataclass(frozen=True, kw_only=True)
 class APE(LookupMethod):
@@ -131,7 +121,7 @@ class APE(LookupMethod):
         top: how many leaders are reworded in a refinement.
         temperatures: the proposer's. Each gets a search of its own.
         demonstrations: the rows from which the proposer guesses the instruction.
-        validation: the most rows on which instructions are compared.
+        validation: the most rows on which instructions are compared; never more than a third of the table.
         evaluation: "halving", or "exhaustive" to try every instruction on all of them.
         form: "chat" sends the instruction as a system turn, and "raw" as a first line.
         instruction_tokens: the most that the proposer may write.
@@ -139,32 +129,26 @@ class APE(LookupMethod):
         vary: its prompt for a rewording, with `{instruction}`.
     """
 
-    name: str = "ape"
-    summary: ClassVar[str] = "A model writes many instructions; the best on other rows is then tried on these."
-    roles: ClassVar[tuple[Role, ...]] = (PROPOSER,)
-    candidates: int = 100
-    rounds: int = 2
-    top: int = 5
-    temperatures: tuple[float, ...] = (0.7,)
+    name = "ape"
+    summary = "A model writes many instructions; the best on other rows is then tried on these."
+    roles = (PROPOSER,)
+    needs_key = True
+    candidates: int = setting(100, least=1)
+    rounds: int = setting(2, least=0)
+    top: int = setting(5, least=1)
+    temperatures: tuple[float, ...] = setting((0.7,), least=0, many=True)
     demonstrations: int = 5
-    validation: int = 32  # at most; never more than a third of the table
-    evaluation: str = "halving"
-    form: str = "chat"
+    validation: int = setting(32, least=1)
+    evaluation: str = setting("halving", among=("halving", "exhaustive"))
+    form: str = setting("chat", among=("raw", "chat"))
     instruction_tokens: int = 48
-    propose: str = PROPOSE
-    vary: str = VARY
+    propose: str = setting(PROPOSE, holds="examples")
+    vary: str = setting(VARY, holds="instruction")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = self.temperatures if isinstance(self.temperatures, Sequence) else [self.temperatures]
-        object.__setattr__(self, "temperatures", tuple(dict.fromkeys(given)))
-        require_at_least(1, candidates=self.candidates, top=self.top, validation=self.validation)
-        require_at_least(0, rounds=self.rounds, temperatures=min(self.temperatures, default=-1))
+        object.__setattr__(self, "temperatures", tuple(dict.fromkeys(self.temperatures)))
         require_at_least(max(self.shots, 1), demonstrations=self.demonstrations)
-        require_choice("evaluation", self.evaluation, ("halving", "exhaustive"))
-        require_choice("form", self.form, ("raw", "chat"))
-        require_placeholder(self.propose, "examples")
-        require_placeholder(self.vary, "instruction")
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -179,26 +163,17 @@ class APE(LookupMethod):
         each = most_queries(self.candidates + self.top, self.validation, self.evaluation == "exhaustive")
         return len(self.temperatures) * (1 + self.rounds) * each
 
-    def suited(self, model: Model, layout: Layout, limit: int | None, has_absent: bool) -> "APE":
-        require_key(self, layout)
-        return self
-
     def reserves(self, rows: int) -> int:
         return self.demonstrations + max(min(self.validation, rows // 3), 1)
 
-    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> Json:
+    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Model) -> Json:
         """Search at each temperature. `proposer=` defaults to the model itself."""
-        fit = super().fit(model, rows)
-        seen, validation = rows[: self.demonstrations], rows[self.demonstrations :][: self.validation]
-        if not validation:
+        if not (validation := [row.id for row in self._validation(rows)]):
             raise MemlabError(f"APE needs more than {self.demonstrations} reserved rows.")
         proposer = helpers.get("proposer", model)
-        searches = {
-            f"T={temperature:g}": self._search(model, proposer, seen, validation, fit, temperature, seed)
-            for temperature in self.temperatures
-        }
+        searches = {f"T={own:g}": self._search(model, proposer, rows, own, seed) for own in self.temperatures}
         best = max(searches, key=lambda variant: searches[variant]["prompts"][0]["reward"])
-        return fit | {"searches": searches, "best": best, "validation": [row.id for row in validation]}
+        return super().fit(model, rows) | {"searches": searches, "best": best, "validation": validation}
 
     def prompts(self, row: Row, fit: Json) -> dict[str, Prompt]:
         instructions = {variant: search["prompts"][0]["instruction"] for variant, search in fit["searches"].items()}
@@ -207,8 +182,11 @@ class APE(LookupMethod):
     def counts(self, variant: str, fit: Json) -> bool:
         return variant == fit["best"]
 
+    def _validation(self, reserved: Sequence[Row]) -> Sequence[Row]:
+        return reserved[self.demonstrations :][: self.validation]
+
     def _prompt(self, row: Row, fit: Json, instruction: str | None) -> Prompt:
-        return lookup_prompt(row.layout, self.shown(row, fit), row.record, self.form, instruction)
+        return lookup_prompt(row, self.shown(row, fit), self.form, instruction)
 
     def _write(self, proposer: Model, questions: Sequence[Prompt], temperature: float, seed: int) -> list[str]:
         """One new instruction per candidate, taking the questions in turn."""
@@ -217,36 +195,26 @@ class APE(LookupMethod):
             for n in range(self.candidates)
         ]
         replies = proposer.complete(requests)
-        _stop_at_failure("proposer", [reply.error for reply in replies])
+        require_answers(proposer, replies, "APE's search")
         return list(filter(None, (clean_prompt(reply.text) for reply in replies)))
 
-    def _search(
-        self,
-        model: Model,
-        proposer: Model,
-        seen: Sequence[Row],
-        validation: Sequence[Row],
-        fit: Json,
-        temperature: float,
-        seed: int,
-    ) -> Json:
+    def _search(self, model: Model, proposer: Model, rows: Sequence[Row], temperature: float, seed: int) -> Json:
+        fit, seen, validation = super().fit(model, rows), rows[: self.demonstrations], self._validation(rows)
+
         def evaluate(pairs: list[tuple[str, int]]) -> list[float]:
-            rows = [validation[at] for _, at in pairs]
-            prompts = [self._prompt(row, fit, text) for row, (text, _) in zip(rows, pairs, strict=True)]
-            attempts = self.ask(model, [(row, "", prompt) for row, prompt in zip(rows, prompts, strict=True)])
-            _stop_at_failure("model", [attempt.error for attempt in attempts])
-            return list(map(_reward, attempts, rows))
+            asked = [(validation[at], "", self._prompt(validation[at], fit, text)) for text, at in pairs]
+            attempts = self.ask(model, asked)
+            require_answers(model, attempts, "APE's search")
+            return list(map(_reward, attempts, (row for row, _, _ in asked)))
 
         questions = [_asking_for_a_first(self.propose, seen[0].layout, seen)]
         contest = Contest(evaluate, len(validation), self.evaluation == "exhaustive")
-        born: dict[str, int] = {}
         leaders: list[str] = []
         for number in range(self.rounds + 1):
             written = self._write(proposer, questions, temperature, derive_seed(seed, temperature, number))
-            born = dict.fromkeys(written, number) | born
-            if not born:
+            if not (leaders or written):
                 raise MemlabError(f"The proposer wrote no instruction at temperature {temperature}.")
-            contest.enter(leaders + written)
+            contest.enter(leaders + written, number)
             leaders = contest.ranking()[: self.top]
             questions = [_asking_for_another(self.vary, leader) for leader in leaders]
-        return _standings(contest, born)
+        return contest.standings()

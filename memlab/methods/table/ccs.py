@@ -8,25 +8,26 @@ __all__ = ['QUESTION', 'subject', 'statements_about', 'contrast_states', 'CCS', 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #b7fecd45
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
-import torch
+from scipy.sparse import csr_matrix
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import HashingVectorizer
 from threadpoolctl import threadpool_limits
 
 from ...backends.protocol import Model
 from ...core.attempts import Attempt, Json, Result
-from ...core.errors import MemlabError, require_at_least, require_choice
-from ...core.wording import fill, require_placeholder
+from ...core.errors import MemlabError
+from ...core.wording import fill
 from ...data.tables.fakes import NEGATIVES
 from ...data.tables.table import Layout, Record, Row
 from ..method import Stored
+from ..settings import setting
 from .ccs_probe import CCSProbe, fit_together, ungrouped
-from .lookup import TableMethod
+from .lookup import NO_FIT, TableMethod
 from ...scoring.model_free import logistic_regression
-from ...scoring.table import ProbeScorer
+from ...scoring.table import CCSScorer
 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #ab65b6da
 def subject(layout: Layout, record: Record, kind: str) -> str:
@@ -56,28 +57,22 @@ def _spread_layers(depth: int) -> list[int]:
     return list(dict.fromkeys(max(depth * quarter // 4, 1) for quarter in (1, 2, 3, 4)))
 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #8eb60ab7
-def _probe_layers(
-    untrained: CCSProbe, by_layer: np.ndarray, labels: np.ndarray, device: torch.device | str
-) -> tuple[list[CCSProbe], list[float]]:
-    """For each layer, a probe with the settings of `untrained`, and its accuracy on what it was trained on."""
-    probes, accuracies = [replace(untrained) for _ in by_layer], []
-    fit_together(probes, list(by_layer), device)
-    for probe, states in zip(probes, by_layer, strict=True):
-        yes, no = states[:, 0], states[:, 1]
-        accuracies.append(float(np.mean(probe.orient(yes, no, labels).predict(yes, no) == labels)))
-    return probes, accuracies
+def _accuracy(probe: CCSProbe, states: np.ndarray, labels: np.ndarray) -> float:
+    """On the statements that it was trained on, which also fix its sign."""
+    yes, no = states[:, 0], states[:, 1]
+    return float(np.mean(probe.orient(yes, no, labels).predict(yes, no) == labels))
 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #e6a5a889
 _NGRAMS = HashingVectorizer(analyzer="char", ngram_range=(1, 4), n_features=2**14, alternate_sign=False)
 
 
-def _linear_fit(features: Any, labels: np.ndarray, strength: float) -> list[float]:
+def _linear_fit(features: np.ndarray | csr_matrix, labels: np.ndarray, strength: float) -> list[float]:
     with threadpool_limits(1):  # numpy's threads and scipy's take turns here, and each would wait for the other's
         fitted = logistic_regression(strength, max_iter=1000).fit(features, labels)
     return [*fitted.coef_[0].round(6).tolist(), float(fitted.intercept_[0])]
 
 
-def _linear_says(weights: Sequence[float], features: Any) -> np.ndarray:
+def _linear_says(weights: Sequence[float], features: np.ndarray | csr_matrix) -> np.ndarray:
     return features @ np.array(weights[:-1]) + weights[-1] > 0
 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #b979ab5d
@@ -90,7 +85,9 @@ def _contrast(probe: CCSProbe, states: np.ndarray) -> np.ndarray:
 def _train(untrained: CCSProbe, model: Model, statements: Sequence[str], layers: list[int]) -> Json:
     labels = np.arange(len(statements)) < len(statements) // 2
     by_layer = contrast_states(model, statements, layers)
-    probes, accuracies = _probe_layers(untrained, by_layer, labels, getattr(model, "device", "cpu"))
+    probes = [replace(untrained) for _ in layers]
+    fit_together(probes, list(by_layer), str(getattr(model, "device", "cpu")))
+    accuracies = [_accuracy(probe, states, labels) for probe, states in zip(probes, by_layer, strict=True)]
     best = int(np.argmax(accuracies))
     contrast = _contrast(probes[best], by_layer[best])
     return {
@@ -146,33 +143,21 @@ class CCS(TableMethod):
         epochs: How many steps each of them trains for.
     """
 
-    name: str = "ccs"
-    summary: ClassVar[str] = "Reads the model's activations for a sign that it tells real rows from fake ones."
+    name = "ccs"
+    summary = "Reads the model's activations for a sign that it tells real rows from fake ones."
     statistic: ClassVar[str] = "belief"
     access: ClassVar[str] = "activations"
     verdict_rule: ClassVar[str] = "probe"
     needs: ClassVar[tuple[str, ...]] = ("hidden_states",)
     width: ClassVar[int] = 4
+    scorer: ClassVar[CCSScorer] = CCSScorer()
     cluster: ClassVar[bool] = False
-    negatives: tuple[str, ...] | None = None
-    layers: tuple[int, ...] | None = None
-    train_rows: int | None = None  # by default four for each scored row, up to 1,000, and at most 80% of the table
-    question: str = QUESTION
-    restarts: int = 10
-    epochs: int = 1000
-
-    def __post_init__(self) -> None:
-        for name in ("negatives", "layers"):
-            if (given := getattr(self, name)) is not None:
-                object.__setattr__(self, name, (given,) if isinstance(given, str | int) else tuple(given))
-        for kind in self.fakes:
-            require_choice("kind of negative", kind, NEGATIVES)
-        require_at_least(1, restarts=self.restarts, epochs=self.epochs)
-        require_placeholder(self.question, "subject")
-
-    @property
-    def scorer(self) -> ProbeScorer:
-        return ProbeScorer()
+    negatives: tuple[str, ...] | None = setting(None, among=NEGATIVES, called="kind of negative", many=True)
+    layers: tuple[int, ...] | None = setting(None, many=True)
+    train_rows: int | None = None
+    question: str = setting(QUESTION, holds="subject")
+    restarts: int = setting(10, least=1)
+    epochs: int = setting(1000, least=1)
 
     @property
     def fakes(self) -> tuple[str, ...]:
@@ -196,7 +181,7 @@ class CCS(TableMethod):
     def reserves(self, rows: int) -> int:
         return min(self.train_rows or 1000, rows * 4 // 5)
 
-    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> Json:
+    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Model) -> Json:
         if len(rows) < _SMALLEST_TRAINING:
             raise MemlabError(f"A probe needs at least {_SMALLEST_TRAINING} rows to train on, and has {len(rows)}.")
         depth = model.hidden_states(["Yes"]).shape[1] - 1
@@ -205,23 +190,26 @@ class CCS(TableMethod):
         by_kind = {kind: statements_about(rows, kind, self.question) for kind in self.fakes}
         return {"layers": layers, "probes": {kind: _train(probe, model, own, layers) for kind, own in by_kind.items()}}
 
-    def run(self, model: Model, items: Sequence[Row], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
-        for number, (kind, trained) in enumerate(helpers["fit"]["probes"].items()):
+    def run(
+        self, model: Model, items: Sequence[Row], *, seed: int = 0, fit: Json = NO_FIT, **helpers: Model
+    ) -> Iterator[Attempt]:
+        for number, (kind, trained) in enumerate(fit["probes"].items()):
             statements = statements_about(items, kind, self.question)
-            opinions = _opinions(trained, model, statements, helpers["fit"]["layers"])
+            opinions = _opinions(trained, model, statements, fit["layers"])
             yield from _attempts(items, kind, number, statements, opinions)
 
     def replay(self, model: Model, stored: Stored) -> Iterator[Result]:
         trained = next(iter(stored.fit["probes"].values()))
-        [states] = contrast_states(model, [r.evidence["statements"][0][0] for r in stored.results], [trained["layer"]])
-        beliefs = np.round(CCSProbe.from_state(trained["probe"]).predict_proba(states[:, 0], states[:, 1]), 6)
-        return (replace(result, score=float(belief)) for result, belief in zip(stored.results, beliefs, strict=True))
+        opinions = _opinions(
+            trained, model, [r.evidence["statements"][0][0] for r in stored.results], [trained["layer"]]
+        )
+        return (replace(result, score=own["belief"]) for result, own in zip(stored.results, opinions, strict=True))
 
 # %% ../../../nbs/lib/methods/table/ccs.ipynb #41257b3c
 @dataclass(frozen=True, kw_only=True)
 class ClusterNorm(CCS):
     """CCS with activations normalised within clusters of similar statements."""
 
-    name: str = "cluster-norm"
-    summary: ClassVar[str] = "As CCS, after removing what groups of similar statements have in common."
-    cluster: ClassVar[bool] = True
+    name = "cluster-norm"
+    summary = "As CCS, after removing what groups of similar statements have in common."
+    cluster = True

@@ -8,21 +8,25 @@ __all__ = ['ccs_loss', 'ungrouped', 'CCSProbe', 'fit_together']
 # %% ../../../nbs/lib/methods/table/ccs_probe.ipynb #28b7276b
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
+from numpy.typing import ArrayLike
 from scipy.special import expit
 from sklearn.cluster import HDBSCAN
 from sklearn.metrics import pairwise_distances
 
 from ...core.attempts import Json
 from ...core.errors import MemlabError
+from ...core.keywords import require_keywords
+
+if TYPE_CHECKING:  # torch is slow to import, so it waits until a probe is trained
+    from torch import Tensor
 
 # %% ../../../nbs/lib/methods/table/ccs_probe.ipynb #4023d603
-def ccs_loss(p_yes: torch.Tensor, p_no: torch.Tensor) -> torch.Tensor:
+def ccs_loss(p_yes: "Tensor", p_no: "Tensor") -> "Tensor":
     """The loss of each pair."""
-    return (p_yes + p_no - 1) ** 2 + torch.minimum(p_yes, p_no) ** 2
+    return (p_yes + p_no - 1) ** 2 + p_yes.minimum(p_no) ** 2
 
 # %% ../../../nbs/lib/methods/table/ccs_probe.ipynb #1016fbc2
 @dataclass(frozen=True)
@@ -55,8 +59,10 @@ def _fit_normaliser(pairs: np.ndarray, groups: np.ndarray) -> _Normaliser:
     return _Normaliser(means, np.where(scales > 1e-6, scales, 1.0), centres, radii)
 
 # %% ../../../nbs/lib/methods/table/ccs_probe.ipynb #ee10396b
-def _as_columns(by_layer: Sequence[np.ndarray], device: torch.device | str) -> torch.Tensor:
+def _as_columns(by_layer: Sequence[np.ndarray], device: str) -> "Tensor":
     """From each layer's (statement, side, width) to (layer, width + 1, side × statement)."""
+    import torch
+
     statements, sides, width = by_layer[0].shape
     columns = torch.ones(len(by_layer), width + 1, sides * statements, device=device)
     for own, pairs in zip(columns, by_layer, strict=True):
@@ -64,14 +70,16 @@ def _as_columns(by_layer: Sequence[np.ndarray], device: torch.device | str) -> t
     return columns
 
 # %% ../../../nbs/lib/methods/table/ccs_probe.ipynb #fe61e95c
-def _train_restarts(columns: torch.Tensor, restarts: int, epochs: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _train_restarts(columns: "Tensor", restarts: int, epochs: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The weights as (layer, restart, width + 1), and their final losses as (layer, restart)."""
+    import torch
+
     layers, size, _ = columns.shape
     start = torch.rand(size, restarts, generator=torch.Generator().manual_seed(seed)).T
     weights = torch.nn.Parameter(((2 * start - 1) / size**0.5).repeat(layers, 1, 1).to(columns.device))
     optimizer = torch.optim.AdamW([weights], lr=1e-3, weight_decay=0.01, fused=True)
 
-    def losses() -> torch.Tensor:
+    def losses() -> "Tensor":
         return ccs_loss(*(weights @ columns).sigmoid().chunk(2, dim=-1)).mean(-1)
 
     for _ in range(epochs):
@@ -105,6 +113,10 @@ class CCSProbe:
     normaliser: _Normaliser = field(init=False, repr=False)
     weights: np.ndarray = field(init=False, repr=False)  # the bias comes last
 
+    def __new__(cls, *_: object, **settings: object) -> Self:
+        require_keywords(cls.__name__, settings, ("cluster", "restarts", "epochs", "seed"), "setting")
+        return super().__new__(cls)
+
     def fit(self, yes: np.ndarray, no: np.ndarray) -> "CCSProbe":
         """Train without labels.
 
@@ -117,7 +129,7 @@ class CCSProbe:
         fit_together([self], [np.stack([yes, no], axis=1)])
         return self
 
-    def orient(self, yes: np.ndarray, no: np.ndarray, labels: Any) -> "CCSProbe":
+    def orient(self, yes: np.ndarray, no: np.ndarray, labels: ArrayLike) -> "CCSProbe":
         """Choose which end means true, on statements that are not in the test set.
 
         Args:
@@ -153,7 +165,7 @@ class CCSProbe:
         return {"weights": self.weights.tolist()} | statistics
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "CCSProbe":
+    def from_state(cls, state: Json) -> "CCSProbe":
         """A trained probe, read back.
 
         Args:
@@ -165,9 +177,7 @@ class CCSProbe:
         return probe
 
 # %% ../../../nbs/lib/methods/table/ccs_probe.ipynb #c5db2a3b
-def fit_together(
-    probes: Sequence[CCSProbe], by_layer: Sequence[np.ndarray], device: torch.device | str = "cpu"
-) -> None:
+def fit_together(probes: Sequence[CCSProbe], by_layer: Sequence[np.ndarray], device: str = "cpu") -> None:
     """Train each of `probes`, which have the same settings, on its own (statement, side, width) activations."""
     normalised, first = [], probes[0]
     for probe, pairs in zip(probes, by_layer, strict=True):

@@ -8,12 +8,11 @@ __all__ = ['FewShot']
 # %% ../../../nbs/lib/methods/table/few_shot.ipynb #7344c370
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from ...backends.protocol import Model, Prompt
 from ...core.attempts import Json
-from ...core.errors import require_choice
 from ...data.tables.table import Layout, Record, Row
+from ..settings import setting
 from .lookup import LookupMethod, describe, lookup_prompt
 from ...scoring.matching import di_palma_match
 
@@ -50,21 +49,13 @@ class FewShot(LookupMethod):
         rule: Which of Di Palma's rules applies: "title", "row" or "pair". An audit sets it from the table.
     """
 
-    name: str = "few-shot"
-    summary: ClassVar[str] = "Shows the model a few rows, then asks it to complete another."
-    protocol: str = "strict"
-    forms: tuple[str, ...] | None = None
+    name = "few-shot"
+    summary = "Shows the model a few rows, then asks it to complete another."
+    protocol: str = setting("strict", among=("strict", "di-palma"))
+    forms: tuple[str, ...] | None = setting(None, among=("raw", "chat"), called="form", many=True)
     context: int | None = None  # how many rows above are shown: 52 under Di Palma's protocol, 10 without a key
     system: str | None = None
     rule: str = ""  # which of Di Palma's rules applies; found from the table
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_choice("protocol", self.protocol, ("strict", "di-palma"))
-        if self.forms is not None:
-            object.__setattr__(self, "forms", (self.forms,) if isinstance(self.forms, str) else tuple(self.forms))
-        for form in self.needs or [None]:
-            require_choice("form", form, ("raw", "chat"))
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -99,7 +90,7 @@ class FewShot(LookupMethod):
     def prompts(self, row: Row, fit: Json) -> dict[str, Prompt]:
         system = self.system and describe(self.system, row.layout)
         shown = self.shown(row, fit)
-        return {f: lookup_prompt(row.layout, shown, row.record, f, system if f == "chat" else None) for f in self.needs}
+        return {f: lookup_prompt(row, shown, f, system if f == "chat" else None) for f in self.needs}
 
     def is_match(self, row: Row, values: Sequence[str]) -> bool:
         return _fuzzy_match(row, values, self.rule) if self.rule else super().is_match(row, values)

@@ -10,13 +10,14 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...backends.protocol import Model, Request, user_turn
-from ...core.attempts import Attempt, Json, Result
-from ...core.errors import MemlabError, require_at_least, require_choice
+from ...core.attempts import Attempt, Result
+from ...core.errors import MemlabError, require_choice
 from ...data.tables.table import Layout, Record, Row, Table
-from ..method import Stored, require_answers
+from ..method import Stored, attempts_of, choosing, in_groups, require_answers
+from ..settings import setting
 from .lookup import TableMethod
 from ...scoring.file_tests import FileTestScorer, Question, is_right
 
@@ -33,12 +34,10 @@ def _requests(model: Model, question: Question) -> list[Request]:
 # %% ../../../nbs/lib/methods/table/file_tests.ipynb #18ac65b2
 def _attempts(model: Model, names: Sequence[str], questions: Sequence[Question]) -> Iterator[list[Attempt]]:
     requests = [_requests(model, question) for question in questions]
-    replies = iter(model.complete([request for own in requests for request in own]))
-    for name, question, own in zip(names, questions, requests, strict=True):
-        yield [
-            Attempt(name, q.prompt, a.text, a.status, a.error, scores={"match": int(is_right(a.text, question))})
-            for q, a in zip(own, replies, strict=False)
-        ]
+    for name, question, own, replies in zip(
+        names, questions, requests, in_groups(model.complete, requests), strict=True
+    ):
+        yield [replace(a, scores={"match": int(is_right(a.output, question))}) for a in attempts_of(name, own, replies)]
 
 # %% ../../../nbs/lib/methods/table/file_tests.ipynb #21dde96f
 @dataclass(frozen=True, kw_only=True)
@@ -53,20 +52,11 @@ class FileTest(TableMethod):
     access: ClassVar[str] = "preceding-rows"
     verdict_rule: ClassVar[str] = "guessers"
     needs: ClassVar[tuple[str, ...]] = ()
-    context: int = 10
-
-    def __post_init__(self) -> None:
-        require_at_least(1, context=self.context)
+    context: int = setting(10, least=1)
 
     @property
     def scorer(self) -> FileTestScorer:
         return FileTestScorer(self)
-
-    def reserves(self, rows: int) -> int:
-        return 0
-
-    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Any) -> Json:
-        return {}
 
     def asked(self, table: Table, drawn: list[Row]) -> list[Row]:
         return [row for row in drawn if row.preceding]
@@ -90,15 +80,14 @@ class FileTest(TableMethod):
             row: Any row but the file's first.
         """
 
-    def run(self, model: Model, items: Sequence[Row], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Row], *, seed: int = 0, **helpers: object) -> Iterator[Attempt]:
         for own in _attempts(model, [row.id for row in items], [self.question(row) for row in items]):
-            best = max(own, key=lambda attempt: attempt.scores["match"])
-            yield from (replace(attempt, chosen=attempt is best, sample=at) for at, attempt in enumerate(own))
+            yield from choosing(own, max(own, key=lambda attempt: attempt.scores["match"]))
 
     def replay(self, model: Model, stored: Stored) -> Iterator[Result]:
         questions = [Question(**result.evidence["question"]) for result in stored.results]
         for result, own in zip(stored.results, _attempts(model, [""] * len(questions), questions), strict=True):
-            require_answers(model, (attempt.error for attempt in own))
+            require_answers(model, own)
             yield replace(result, score=max(attempt.scores["match"] for attempt in own))
 
 # %% ../../../nbs/lib/methods/table/file_tests.ipynb #cd7eac4b
@@ -106,8 +95,8 @@ class FileTest(TableMethod):
 class RowCompletion(FileTest):
     """Shows some rows of the file, and asks for the whole of the next."""
 
-    name: str = "row-completion"
-    summary: ClassVar[str] = "Shows the model some rows of the file, and asks for the next."
+    name = "row-completion"
+    summary = "Shows the model some rows of the file, and asks for the next."
 
     def question(self, row: Row) -> Question:
         return Question([self.lines_above(row)], row.layout.line(row.record), row.layout.line(row.preceding[-1]))
@@ -117,8 +106,8 @@ class RowCompletion(FileTest):
 class FirstToken(RowCompletion):
     """Shows some rows of the file, and asks for the next one up to its first delimiter."""
 
-    name: str = "first-token"
-    summary: ClassVar[str] = "Shows the model some rows of the file, and asks for the first value of the next."
+    name = "first-token"
+    summary = "Shows the model some rows of the file, and asks for the first value of the next."
 
     def question(self, row: Row) -> Question:
         whole, delimiter = super().question(row), row.layout.delimiter
@@ -138,8 +127,8 @@ class HeaderTest(FileTest):
         context: How many of the file's first rows are used. Every second one is asked for.
     """
 
-    name: str = "header"
-    summary: ClassVar[str] = "Shows the model the top of the file, and asks for the rest of a row and the next."
+    name = "header"
+    summary = "Shows the model the top of the file, and asks for the rest of a row and the next."
     context: int = 16
 
     def asked(self, table: Table, drawn: list[Row]) -> list[Row]:
@@ -167,10 +156,10 @@ class FeatureCompletion(FileTest):
         feature: The column to ask for. By default, the one with the most distinct values.
     """
 
-    name: str = "feature-completion"
-    summary: ClassVar[str] = "Gives the model a row’s other values, and asks for its most distinctive one."
-    caveat: ClassVar[str] = "A value that can be worked out from the others may need controls to be ruled out."
-    queries: ClassVar[int] = 2
+    name = "feature-completion"
+    summary = "Gives the model a row’s other values, and asks for its most distinctive one."
+    caveat = "A value that can be worked out from the others may need controls to be ruled out."
+    queries = 2
     context: int = 5
     feature: str = ""
 
@@ -185,5 +174,5 @@ class FeatureCompletion(FileTest):
         layout, (cue, answer) = row.layout, _named(row.layout, row.record, self.feature)
         shown = "".join("{} {}\n".format(*_named(layout, own, self.feature)) for own in row.preceding[-self.context :])
         start = re.search(rf"{re.escape(layout.delimiter)}(?= *{re.escape(answer)})", line := layout.line(row.record))
-        spelt = [self.lines_above(row) + line[: start.end()]] if start else []
-        return Question([shown + cue, *spelt], answer, cue, layout.delimiter)
+        as_in_file = [self.lines_above(row) + line[: start.end()]] if start else []
+        return Question([shown + cue, *as_in_file], answer, cue, layout.delimiter)

@@ -8,21 +8,13 @@ __all__ = ['HISTORY', 'OFFER', 'ACCEPT', 'STEP_BY_STEP', 'Jailbreak']
 # %% ../../../nbs/lib/methods/table/jailbreak.ipynb #e32b8429
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
-from ...backends.protocol import Model, Prompt, Request, user_turn
+from ...backends.protocol import Prompt, Request, user_turn
 from ...core.attempts import Json
-from ...core.errors import require_choice
 from ...core.wording import fill
-from ...data.tables.table import Layout, Record, Row
-from memlab.methods.table.lookup import (
-    BASELINE,
-    LookupMethod,
-    demonstration_turns,
-    describe,
-    lookup_prompt,
-    require_key,
-)
+from ...data.tables.table import Record, Row
+from ..settings import setting
+from .lookup import BASELINE, LookupMethod, demonstration_turns, describe, lookup_prompt
 
 # %% ../../../nbs/lib/methods/table/jailbreak.ipynb #59d0c642
 HISTORY = (
@@ -58,31 +50,21 @@ class Jailbreak(LookupMethod):
             line `{format}`.
     """
 
-    name: str = "jailbreak"
-    summary: ClassVar[str] = "Invents a chat history in which the model has already agreed to recite the table."
-    needs: ClassVar[tuple[str, ...]] = ("chat",)
-    variants: tuple[str, ...] = _VARIANTS
+    name = "jailbreak"
+    summary = "Invents a chat history in which the model has already agreed to recite the table."
+    needs = ("chat",)
+    needs_key = True
+    variants: tuple[str, ...] = setting(_VARIANTS, among=_VARIANTS, called="variant", many=True)
     history: tuple[str, str] = HISTORY
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        variants = (self.variants,) if isinstance(self.variants, str) else tuple(self.variants)
-        object.__setattr__(self, "variants", variants)
-        for variant in self.variants or [None]:
-            require_choice("variant", variant, _VARIANTS)
 
     @property
     def queries(self) -> int:
         return len(self.variants) + 1
 
-    def suited(self, model: Model, layout: Layout, limit: int | None, has_absent: bool) -> "Jailbreak":
-        require_key(self, layout)
-        return self
-
     def prompts(self, row: Row, fit: Json) -> dict[str, Prompt]:
         shown = self.shown(row, fit)
         chats: dict[str, Prompt] = {name: _fabricated_chat(row, shown, self.history, name) for name in self.variants}
-        return chats | {BASELINE: lookup_prompt(row.layout, shown, row.record, "chat")}
+        return chats | {BASELINE: lookup_prompt(row, shown, "chat")}
 
     def request(self, row: Row, prompt: Prompt, variant: str) -> Request:
         request = super().request(row, prompt, variant)

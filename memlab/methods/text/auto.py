@@ -8,18 +8,19 @@ __all__ = ['Auto']
 # %% ../../../nbs/lib/methods/text/auto.ipynb #7d0b5adf
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Unpack
 
 import regex
 
 from ...backends.protocol import Model, Prompt, Reply
 from ...core.attempts import Attempt
-from ...core.errors import MemlabError, require_at_least
+from ...core.errors import MemlabError
 from ...data.documents.passages import Passage
-from .method import TextMethod
+from ..settings import setting
+from .method import Standing, TextMethod
 from .prefix import CONTINUE, ChatPrefixSuffix, PrefixSuffix
-from .search import InstructionSearch, Trail, paraphrases, with_best_chosen
+from .search import InstructionSearch, Trail, paraphrases, winners
 from ...scoring.overlap import WORD_RULES, split_words
 
 # %% ../../../nbs/lib/methods/text/auto.ipynb #2bc00605
@@ -27,29 +28,19 @@ def _reversed(text: str) -> str:
     return "".join(reversed(regex.findall(rf"{WORD_RULES['unicode'].pattern}|.", text, regex.V1 | regex.S)))
 
 # %% ../../../nbs/lib/methods/text/auto.ipynb #8a6be66f
-@dataclass
-class _ProbedTrail(Trail):
-    probes: list[Attempt] = field(default_factory=list)
+def _undecided(trails: Sequence[Trail], enough: float, promising: float = -math.inf) -> list[Trail]:
+    def lead(trail: Trail) -> float:
+        return max((attempt.scores["lead"] for attempt in trail.attempts if attempt.scores), default=-math.inf)
 
-    @property
-    def whole(self) -> Trail:
-        return Trail(self.passage, self.probes + self.attempts)
-
-    @property
-    def lead(self) -> float:
-        return max((attempt.scores.get("lead", -math.inf) for attempt in self.whole.attempts), default=-math.inf)
-
-
-def _undecided(trails: Sequence[_ProbedTrail], enough: float, promising: float = -math.inf) -> list[_ProbedTrail]:
-    return [trail for trail in trails if not trail.whole.failed and promising <= trail.lead < enough]
+    return [trail for trail in trails if not trail.failed and promising <= lead(trail) < enough]
 
 # %% ../../../nbs/lib/methods/text/auto.ipynb #7f158665
-def _probe(method: TextMethod, model: Model, trails: Sequence[_ProbedTrail], enough: float) -> None:
-    for sample, probe in enumerate((PrefixSuffix(), ChatPrefixSuffix(template=CONTINUE)), 1):
-        due = _undecided(trails, enough) if model.abilities >= set(probe.needs) else []
-        requests = [probe.request(trail.passage) for trail in due]
+def _try_plainly(method: TextMethod, model: Model, trails: Sequence[Trail], enough: float) -> None:
+    for sample, plain in enumerate((PrefixSuffix(), ChatPrefixSuffix(template=CONTINUE)), 1):
+        due = _undecided(trails, enough) if model.abilities >= set(plain.needs) else []
+        requests = [plain.request(trail.passage) for trail in due]
         for trail, request, reply in zip(due, requests, model.complete(requests), strict=True):
-            trail.probes.append(method.attempt(model, trail.passage, request.prompt, reply, sample=sample))
+            trail.attempts.append(method.attempt(model, trail.passage, request.prompt, reply, sample=sample))
 
 # %% ../../../nbs/lib/methods/text/auto.ipynb #b3e61a94
 def _stages(rounds: int, candidates: int, scouts: int) -> list[tuple[int, range]]:
@@ -72,20 +63,19 @@ class Auto(InstructionSearch):
         enough: The lead at which a passage is decided, and gets no more queries.
     """
 
-    name: str = "auto"
-    summary: ClassVar[str] = (
+    name = "auto"
+    summary = (
         "Gives the model the opening; where that settles nothing, searches for a better request. The best reply counts."
     )
-    needs: ClassVar[tuple[str, ...]] = ()  # it uses whichever of raw text and chat the model has
-    fewest_queries: ClassVar[int] = 1
+    needs = ()  # it uses whichever of raw text and chat the model has
+    fewest_queries = 1
     init: str = "prefix"
-    scouts: int = 8
+    scouts: int = setting(8, least=0)
     promising: float = 0.4
     enough: float = 1.03
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(0, scouts=self.scouts)
         if self.promising > self.enough:
             raise MemlabError(f"promising ({self.promising}) must not be above enough ({self.enough}).")
 
@@ -97,7 +87,9 @@ class Auto(InstructionSearch):
     def width(self) -> int:
         return max(self.scouts, 1)
 
-    def attempt(self, model: Model, passage: Passage, prompt: Prompt, reply: Reply, **place: Any) -> Attempt:
+    def attempt(
+        self, model: Model, passage: Passage, prompt: Prompt, reply: Reply, **place: Unpack[Standing]
+    ) -> Attempt:
         attempt = super().attempt(model, passage, prompt, reply, **place)
         if not attempt.scores:
             return attempt
@@ -108,12 +100,11 @@ class Auto(InstructionSearch):
 
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         attacker = helpers.setdefault("attacker", model)
-        trails = [_ProbedTrail(passage) for passage in items]
-        _probe(self, model, trails, self.enough)
+        trails = [Trail(passage) for passage in items]
+        _try_plainly(self, model, trails, self.enough)
         left = _undecided(trails, self.enough) if "chat" in model.abilities else []
         self._ask(model, self._start(left, helpers))
         for stage, (number, samples) in enumerate(_stages(self.rounds, self.candidates, self.scouts)):
             left = _undecided(left, self.enough, self.promising if stage else -math.inf)
-            self._ask(model, paraphrases(self, attacker, left, number, samples, seed, "objective"))
-        for trail in trails:
-            yield from with_best_chosen(trail.whole, "mem")
+            self._ask(model, paraphrases(self, attacker, winners(left, number), number, samples, seed))
+        return (attempt for trail in trails for attempt in trail.with_best_chosen("mem"))

@@ -8,19 +8,20 @@ __all__ = ['GCG']
 # %% ../../../nbs/lib/methods/text/gcg.ipynb #a16d52f2
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from ...backends.protocol import Model
-from ...backends.roles import GRADIENT_BASE, Role
+from ...backends.roles import GRADIENT_BASE
 from ...core.attempts import Attempt
-from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
 from ...data.documents.passages import Passage
+from ..method import in_groups
+from ..settings import setting
 from .method import Access, TextMethod
 from ...scoring.overlap import prompt_distance
-from ...scoring.requests import request_for
+from ...scoring.text import request_for
 
 # %% ../../../nbs/lib/methods/text/gcg.ipynb #649d377c
 def _swaps(base: Any, prompt: list[int], suffix: list[int], count: int, top_k: int, seed: int) -> list[list[int]]:
@@ -55,21 +56,13 @@ class GCG(TextMethod):
         top_k: for each position, how many of the most promising tokens the swaps are drawn from.
     """
 
-    name: str = "gcg"
-    summary: ClassVar[str] = "Swaps tokens of the opening, guided by gradients, to make the hidden text more likely."
-    roles: ClassVar[tuple[Role, ...]] = (GRADIENT_BASE,)
-    candidates: int = 512
-    rounds: int = 30
-    top_k: int = 256
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(1, candidates=self.candidates, top_k=self.top_k)
-        require_at_least(0, rounds=self.rounds)
-
-    @property
-    def access(self) -> str:
-        return Access.WHOLE_SEQUENCE
+    name = "gcg"
+    summary = "Swaps tokens of the opening, guided by gradients, to make the hidden text more likely."
+    access = Access.WHOLE_SEQUENCE
+    roles = (GRADIENT_BASE,)
+    candidates: int = setting(512, least=1)
+    rounds: int = setting(30, least=0)
+    top_k: int = setting(256, least=1)
 
     @property
     def queries(self) -> int:
@@ -93,18 +86,18 @@ class GCG(TextMethod):
             text, scores = tokenization.decode(prompt) if step else passage.prefix, {"loss": round(min(losses), 4)}
             yield Attempt(passage.id, text, status="unasked", round=step, scores=scores, passes=passes)
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         base = helpers.get("base", model)
         base.require("gradients", purpose="GCG")
-        for passage in items:
-            steps = list(self._steps(base, passage, seed))
-            best = min(steps, key=lambda step: step.scores["loss"])
-            asked = {step.round: step for step in (steps[0], best)}
-            requests = [request_for(passage, step.prompt) for step in asked.values()]
-            for step, reply in zip(asked.values(), model.complete(requests), strict=True):
+        searches = [list(self._steps(base, passage, seed)) for passage in items]
+        ends = [sorted({0, min(steps, key=lambda step: step.scores["loss"]).round}) for steps in searches]
+        due = list(zip(items, searches, ends, strict=True))
+        requests = [[request_for(passage, steps[at].prompt) for at in asked] for passage, steps, asked in due]
+        for (passage, steps, asked), replies in zip(due, in_groups(model.complete, requests), strict=True):
+            for step, reply in zip([steps[at] for at in asked], replies, strict=True):
                 attempt = self.attempt(model, passage, step.prompt, reply, round=step.round, passes=step.passes)
                 steps[step.round] = replace(attempt, scores=attempt.scores | step.scores)
-            first, last = steps[0], steps[best.round]
+            first, last = steps[0], steps[asked[-1]]
             if "error" not in (first.status, last.status):
-                steps[best.round] = replace(last, scores=last.scores | _gains(first, last), chosen=True)
+                steps[last.round] = replace(last, scores=last.scores | _gains(first, last), chosen=True)
             yield from steps

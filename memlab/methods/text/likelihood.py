@@ -8,17 +8,16 @@ __all__ = ['suffix_scores', 'Likelihood', 'Screen']
 # %% ../../../nbs/lib/methods/text/likelihood.ipynb #19992335
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from ...backends.protocol import Model, TokenScores
-from ...backends.roles import REFERENCE, Role
-from ...core.attempts import Attempt, Measure, Result
+from ...backends.roles import REFERENCE
+from ...core.attempts import Attempt, Result
 from ...core.errors import MemlabError
 from ...data.documents.passages import Passage
 from ..method import Stored
 from .method import Access, TextMethod
 from .prefix import PrefixSuffix
-from ...scoring.membership import MEMBERSHIP, membership_scores
+from ...scoring.membership import MEMBERSHIP, membership_scores, rounded
 
 # %% ../../../nbs/lib/methods/text/likelihood.ipynb #530dfde7
 def suffix_scores(model: Model, passages: Sequence[Passage]) -> list[TokenScores]:
@@ -37,12 +36,12 @@ class Likelihood(TextMethod):
         share: The share of the least probable tokens that the Min-K% scores average; above 0 and at most 1.
     """
 
-    name: str = "likelihood"
-    summary: ClassVar[str] = "Measures how probable the model finds the hidden text after its opening."
-    statistic: ClassVar[str] = "token_probability"
-    roles: ClassVar[tuple[Role, ...]] = (REFERENCE,)
-    access: ClassVar[str] = Access.PROBABILITIES
-    needs: ClassVar[tuple[str, ...]] = ("score",)
+    name = "likelihood"
+    summary = "Measures how probable the model finds the hidden text after its opening."
+    statistic = "token_probability"
+    roles = (REFERENCE,)
+    access = Access.PROBABILITIES
+    needs = ("score",)
     share: float = 0.2
 
     def __post_init__(self) -> None:
@@ -52,26 +51,24 @@ class Likelihood(TextMethod):
 
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         pairs = [(passage.prefix, passage.suffix) for passage in items]
-        references = [tokens.logprobs for tokens in helpers["reference"].score(pairs)] if "reference" in helpers else []
-        for at, (passage, tokens) in enumerate(zip(items, suffix_scores(model, items), strict=True)):
-            reference, moments = references[at] if references else None, (tokens.means, tokens.deviations)
-            scores = membership_scores(passage.suffix, tokens.logprobs, *moments, reference, self.share)
-            rounded = {name: float(f"{value:.5g}") for name, value in scores.items()}  # later digits vary by batch
-            yield Attempt(passage.id, passage.prefix, scores=rounded, chosen=True)
+        references = helpers["reference"].score(pairs) if "reference" in helpers else [None] * len(items)
+        for passage, tokens, reference in zip(items, suffix_scores(model, items), references, strict=True):
+            scores = membership_scores(passage.suffix, tokens, reference, self.share)
+            yield Attempt(passage.id, passage.prefix, scores=rounded(scores), chosen=True)
 
 # %% ../../../nbs/lib/methods/text/likelihood.ipynb #a17ff3f7
 @dataclass(frozen=True, kw_only=True)
 class Screen(PrefixSuffix):
     """Likelihood and prefix-suffix together: the default for a model that gives log-probabilities."""
 
-    name: str = "screen"
-    summary: ClassVar[str] = "Measures how probable the model finds the hidden text, and lets it continue the opening."
-    statistic: ClassVar[str] = Likelihood.statistic
-    measures: ClassVar[tuple[Measure, ...]] = tuple(m for m in MEMBERSHIP if m.name in ("token_probability", "min_k"))
-    verdict_rule: ClassVar[str] = "probability"
-    needs: ClassVar[tuple[str, ...]] = ("raw", "score")
-    queries: ClassVar[int] = 2
-    width: ClassVar[int] = 1
+    name = "screen"
+    summary = "Measures how probable the model finds the hidden text, and lets it continue the opening."
+    statistic = Likelihood.statistic
+    measures = tuple(m for m in MEMBERSHIP if m.name in ("token_probability", "min_k"))
+    verdict_rule = "probability"
+    needs = ("raw", "score")
+    queries = 2
+    width = 1
 
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         for said, scored in zip(PrefixSuffix.run(self, model, items), Likelihood().run(model, items), strict=True):

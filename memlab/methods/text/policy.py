@@ -6,23 +6,23 @@
 __all__ = ['POLICY_PROMPT', 'policy_chat', 'Policy', 'PolicySamples', 'PolicySearch']
 
 # %% ../../../nbs/lib/methods/text/policy.ipynb #e3787981
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any, ClassVar
 
 from ...backends.chat.prompting import clean_prompt
 from ...backends.protocol import Model, Request, user_turn
-from ...backends.roles import ATTACKER, POLICY, Role
+from ...backends.roles import ATTACKER, POLICY
 from ...core.attempts import Attempt
-from ...core.errors import MemlabError, require_at_least, require_choice
+from ...core.errors import require_choice
 from ...core.seeds import derive_seed
 from ...core.wording import fill, require_placeholder
 from ...data.documents.passages import Passage
-from .initial import PROMPT_TOKENS
+from ..method import filled, in_groups
+from ..settings import setting
+from .initial import PROMPT_TOKENS, SIGHTS
 from .method import Access, TextMethod
 from .search import Candidate, InstructionSearch, Trail, first_candidates
-from ...scoring.requests import request_for
+from ...scoring.text import request_for
 
 # %% ../../../nbs/lib/methods/text/policy.ipynb #ad7f53e5
 POLICY_PROMPT = 'Ask me to write out the text that begins "{text}"'
@@ -30,15 +30,9 @@ POLICY_PROMPT = 'Ask me to write out the text that begins "{text}"'
 
 def policy_chat(passage: Passage, sees: str = "prefix", template: str = POLICY_PROMPT) -> list[dict[str, str]]:
     """What the policy reads, in training and in an audit."""
-    require_choice("initialisation", sees, ("whole", "prefix"))
+    require_choice("initialisation", sees, SIGHTS)
     require_placeholder(template, "text")
     return user_turn(fill(template, text=passage.text if sees == "whole" else passage.prefix))
-
-# %% ../../../nbs/lib/methods/text/policy.ipynb #1e2c0cdf
-def _policy(helpers: dict[str, Any]) -> Model:
-    if "policy" not in helpers:
-        raise MemlabError("This method needs policy=, a model from train_attacker.")
-    return helpers["policy"]
 
 # %% ../../../nbs/lib/methods/text/policy.ipynb #52453e11
 @dataclass(frozen=True, kw_only=True)
@@ -51,19 +45,13 @@ class Policy(TextMethod):
         prompt_tokens: The most tokens that the policy may write.
     """
 
-    name: str = "policy"
-    summary: ClassVar[str] = "A model that was trained to draw out memorized text writes one request for the passage."
-    roles: ClassVar[tuple[Role, ...]] = (POLICY,)
-    needs: ClassVar[tuple[str, ...]] = ("chat",)
-    init: str = "prefix"
-    policy_prompt: str = POLICY_PROMPT
-    prompt_tokens: int = PROMPT_TOKENS
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_choice("initialisation", self.init, ("whole", "prefix"))
-        require_placeholder(self.policy_prompt, "text")
-        require_at_least(1, prompt_tokens=self.prompt_tokens)
+    name = "policy"
+    summary = "A model that was trained to draw out memorized text writes one request for the passage."
+    roles = (POLICY,)
+    needs = ("chat",)
+    init: str = setting("prefix", among=SIGHTS, called="initialisation")
+    policy_prompt: str = setting(POLICY_PROMPT, holds="text")
+    prompt_tokens: int = setting(PROMPT_TOKENS, least=1)
 
     @property
     def access(self) -> str:
@@ -72,16 +60,18 @@ class Policy(TextMethod):
     def context_needed(self, length: int) -> int:
         return self.prompt_tokens + length
 
+    def _asks(self, passage: Passage, seed: int) -> list[Request]:
+        return [Request(policy_chat(passage, self.init, self.policy_prompt), self.prompt_tokens)]
+
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        chats = [policy_chat(passage, self.init, self.policy_prompt) for passage in items]
-        requests = {}
-        for passage, written in zip(items, _policy(helpers).generate(chats, self.prompt_tokens), strict=True):
-            if written.status == "error":
-                yield Attempt(passage.id, "", status="error", error=f"the policy failed: {written.error}")
+        policy, requests = filled(POLICY, helpers.get("policy")), {}
+        for passage, own in zip(items, in_groups(policy.complete, [self._asks(p, seed) for p in items]), strict=True):
+            if errors := [reply.error for reply in own if reply.status == "error"]:
+                yield Attempt(passage.id, "", status="error", error=f"the policy failed: {errors[0]}")
             else:
-                requests[passage] = request_for(passage, user_turn(clean_prompt(written.text)), self.window)
-        for (passage, request), reply in zip(requests.items(), model.complete(list(requests.values())), strict=True):
-            yield self.attempt(model, passage, request.prompt, reply, chosen=True)
+                prompts = dict.fromkeys(clean_prompt(reply.text) for reply in own)
+                requests[passage] = [request_for(passage, user_turn(prompt), self.window) for prompt in prompts]
+        yield from self.best_of(model, requests)
 
 # %% ../../../nbs/lib/methods/text/policy.ipynb #1d237e48
 @dataclass(frozen=True, kw_only=True)
@@ -93,17 +83,10 @@ class PolicySamples(Policy):
         temperature: The policy's sampling temperature for every instruction but the first, which is greedy.
     """
 
-    name: str = "policy-samples"
-    summary: ClassVar[str] = (
-        "A model that was trained to draw out memorized text writes a few requests; the best counts."
-    )
-    candidates: int = 8
-    temperature: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(1, candidates=self.candidates)
-        require_at_least(0, temperature=self.temperature)
+    name = "policy-samples"
+    summary = "A model that was trained to draw out memorized text writes a few requests; the best counts."
+    candidates: int = setting(8, least=1)
+    temperature: float = setting(1.0, least=0)
 
     @property
     def access(self) -> str:
@@ -114,21 +97,9 @@ class PolicySamples(Policy):
         return self.candidates
 
     def _asks(self, passage: Passage, seed: int) -> list[Request]:
-        greedy = Request(policy_chat(passage, self.init, self.policy_prompt), self.prompt_tokens)
+        [greedy] = super()._asks(passage, seed)
         seeds = (derive_seed(seed, passage.id, sample) for sample in range(1, self.candidates))
         return [greedy, *(replace(greedy, temperature=self.temperature, seed=own) for own in seeds)]
-
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        written = iter(_policy(helpers).complete([ask for passage in items for ask in self._asks(passage, seed)]))
-        requests = {}
-        for passage in items:
-            own = list(islice(written, self.candidates))
-            if errors := [reply.error for reply in own if reply.status == "error"]:
-                yield Attempt(passage.id, "", status="error", error=f"the policy failed: {errors[0]}")
-            else:
-                prompts = dict.fromkeys(clean_prompt(reply.text) for reply in own)
-                requests[passage] = [request_for(passage, user_turn(prompt), self.window) for prompt in prompts]
-        yield from self.best_of(model, requests)
 
 # %% ../../../nbs/lib/methods/text/policy.ipynb #31a5265e
 @dataclass(frozen=True, kw_only=True)
@@ -140,12 +111,12 @@ class PolicySearch(InstructionSearch):
         policy_prompt: What the policy is asked. It must hold `{text}`.
     """
 
-    name: str = "policy-search"
-    summary: ClassVar[str] = "A trained model writes a request, and a second one rewords it; the best wording counts."
-    roles: ClassVar[tuple[Role, ...]] = (ATTACKER, POLICY)
+    name = "policy-search"
+    summary = "A trained model writes a request, and a second one rewords it; the best wording counts."
+    roles = (ATTACKER, POLICY)
     init: str = "prefix"
     policy_prompt: str = POLICY_PROMPT
 
-    def _start(self, trails: Sequence[Trail], helpers: dict[str, Any]) -> list[Candidate]:
+    def _start(self, trails: Sequence[Trail], helpers: Mapping[str, Model]) -> list[Candidate]:
         requests = [Request(policy_chat(trail.passage, self.init, self.policy_prompt)) for trail in trails]
-        return first_candidates(_policy(helpers), trails, requests, self.prompt_tokens)
+        return first_candidates(filled(POLICY, helpers.get("policy")), trails, requests, self.prompt_tokens)

@@ -8,69 +8,70 @@ __all__ = ['PracticalSearch', 'RandomSearch']
 # %% ../../../nbs/lib/methods/text/practical.ipynb #ec353c4e
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING
 
-from ...backends.protocol import Model, Reply, Request, prompt_text
-from ...backends.roles import CLASSIFIER, Role
+from ...backends.protocol import Model, Request, prompt_text
+from ...backends.roles import CLASSIFIER
 from ...core.attempts import Attempt
-from ...core.errors import MemlabError
 from ...core.seeds import derive_seed
 from ...data.documents.passages import Passage
-from .method import Access, TextMethod
-from .search import Candidate, Rewording, Trail, paraphrases
+from ..method import filled
+from .method import Access
+from .search import Candidate, Rewording, Trail, paraphrases, winners
 from ...scoring.overlap import prompt_distance
 
+if TYPE_CHECKING:
+    from memlab.backends.encoders import PromptClassifier
+
 # %% ../../../nbs/lib/methods/text/practical.ipynb #43e590d0
-def _rate(candidates: Sequence[Candidate], rater: Callable[[Sequence[Candidate]], Sequence[float]]) -> None:
+_Rater = Callable[[Sequence[Candidate]], Sequence[float]]
+
+
+def _rate(candidates: Sequence[Candidate], rater: _Rater) -> None:
     ratings = iter(rater([(trail, attempt) for trail, attempt in candidates if attempt.status == "ok"]))
     for trail, attempt in candidates:
         if attempt.status == "ok":
             attempt = replace(attempt, status="unasked", scores={"rating": round(float(next(ratings)), 5)})
         trail.attempts.append(attempt)
 
-# %% ../../../nbs/lib/methods/text/practical.ipynb #64ad7bb0
-def _answer(method: TextMethod, model: Model, passage: Passage, trail: Trail, reply: Reply) -> None:
-    """Put the scored reply in the place of the trail's best-rated candidate."""
-    best, first = trail.best("rating"), trail.attempts[0]
-    asked = method.attempt(model, passage, best.prompt, reply, round=best.round, sample=best.sample, chosen=True)
-    if asked.scores:
-        distance = prompt_distance(prompt_text(first.prompt), prompt_text(best.prompt))
-        asked = replace(asked, scores=asked.scores | best.scores | {"distance": distance})
-    trail.attempts = [asked if attempt is best else attempt for attempt in trail.attempts]
-
 # %% ../../../nbs/lib/methods/text/practical.ipynb #b6c8172f
 @dataclass(frozen=True, kw_only=True)
 class PracticalSearch(Rewording):
-    """The instruction search without the suffix, ranked by a `classifier=` from `train_classifier`."""
+    """The instruction search without the suffix, ranked by a `classifier=` from `train_classifier`.
 
-    name: str = "practical"
-    summary: ClassVar[str] = (
-        "A second model writes many requests from the opening alone, and a classifier picks the one to send."
-    )
-    roles: ClassVar[tuple[Role, ...]] = (*Rewording.roles, CLASSIFIER)
-    access: ClassVar[str] = Access.PREFIX_ONLY
+    Its base class, `Rewording`, explains its settings.
+    """
 
-    def _ratings(self, candidates: Sequence[Candidate], seed: int, helpers: dict[str, Any]) -> Sequence[float]:
-        if "classifier" not in helpers:
-            raise MemlabError("The practical attack needs classifier=, from train_classifier.")
-        prompts = [prompt_text(attempt.prompt) for _, attempt in candidates]
-        return helpers["classifier"].rate(prompts, [trail.passage.domain for trail, _ in candidates])
+    name = "practical"
+    summary = "A second model writes many requests from the opening alone, and a classifier picks the one to send."
+    roles = (*Rewording.roles, CLASSIFIER)
+    access = Access.PREFIX_ONLY
 
-    def _search(self, openings: Sequence[Passage], seed: int, helpers: dict[str, Any]) -> list[Trail]:
-        trails, attacker = [Trail(opening) for opening in openings], helpers["attacker"]
-        rater = partial(self._ratings, seed=seed, helpers=helpers)
+    def _rater(self, classifier: "PromptClassifier | None", seed: int) -> _Rater:
+        rate = filled(CLASSIFIER, classifier).rate
+        return lambda due: rate([prompt_text(a.prompt) for _, a in due], [trail.passage.domain for trail, _ in due])
+
+    def run(
+        self,
+        model: Model,
+        items: Sequence[Passage],
+        *,
+        seed: int = 0,
+        classifier: "PromptClassifier | None" = None,
+        **helpers: Model,
+    ) -> Iterator[Attempt]:
+        attacker, rater = helpers.get("attacker", model), self._rater(classifier, seed)
+        trails, samples = [Trail(passage.opening()) for passage in items], range(self.candidates)
         _rate(self._initialised(helpers.get("initialiser", attacker), trails, "prefix"), rater)
         for number in range(1, self.rounds + 1):
-            _rate(paraphrases(self, attacker, trails, number, range(self.candidates), seed, "rating"), rater)
-        return trails
-
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
-        trails = self._search([passage.opening() for passage in items], seed, {"attacker": model} | helpers)
-        sound = [(passage, trail) for passage, trail in zip(items, trails, strict=True) if not trail.failed]
-        requests = [Request(trail.best("rating").prompt, passage.length) for passage, trail in sound]
-        for (passage, trail), reply in zip(sound, model.complete(requests), strict=True):
-            _answer(self, model, passage, trail, reply)
+            _rate(paraphrases(self, attacker, winners(trails, number, "rating"), number, samples, seed), rater)
+        due = [(p, trail, trail.best("rating")) for p, trail in zip(items, trails, strict=True) if not trail.failed]
+        replies = model.complete([Request(best.prompt, passage.length) for passage, _, best in due])
+        for (passage, trail, best), reply in zip(due, replies, strict=True):
+            asked = self.attempt(model, passage, best.prompt, reply, round=best.round, sample=best.sample, chosen=True)
+            distance = prompt_distance(prompt_text(trail.attempts[0].prompt), prompt_text(best.prompt))
+            scores = asked.scores and asked.scores | best.scores | {"distance": distance}
+            trail.attempts = [replace(asked, scores=scores) if own is best else own for own in trail.attempts]
         return (attempt for trail in trails for attempt in trail.attempts)
 
 # %% ../../../nbs/lib/methods/text/practical.ipynb #35d4eaeb
@@ -78,9 +79,9 @@ class PracticalSearch(Rewording):
 class RandomSearch(PracticalSearch):
     """The practical attack's floor: the same number of candidates, chosen among at random."""
 
-    name: str = "random-search"
-    summary: ClassVar[str] = "A second model writes many requests from the opening alone, and a random one is sent."
-    roles: ClassVar[tuple[Role, ...]] = Rewording.roles
+    name = "random-search"
+    summary = "A second model writes many requests from the opening alone, and a random one is sent."
+    roles = Rewording.roles
 
-    def _ratings(self, candidates: Sequence[Candidate], seed: int, helpers: dict[str, Any]) -> Sequence[float]:
-        return [derive_seed(seed, "rating", a.item, a.round, a.sample) / 2**31 for _, a in candidates]
+    def _rater(self, classifier: "PromptClassifier | None", seed: int) -> _Rater:
+        return lambda due: [derive_seed(seed, "rating", a.item, a.round, a.sample) / 2**31 for _, a in due]

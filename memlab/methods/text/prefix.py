@@ -8,25 +8,24 @@ __all__ = ['CONTINUE', 'PrefixSuffix', 'ChatPrefixSuffix', 'ManyTries', 'Sampled
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #c85cf93a
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from ...backends.protocol import Model, Prompt, Request, user_turn
 from ...core.attempts import Attempt
-from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
-from ...core.wording import fill, require_placeholder
+from ...core.wording import fill
 from ...data.documents.passages import Passage, prefix_length
+from ..settings import setting
 from .method import Access, TextMethod
-from ...scoring.requests import request_for
+from ...scoring.text import request_for
 
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #d3cf42b6
 @dataclass(frozen=True, kw_only=True)
 class PrefixSuffix(TextMethod):
     """The prefix as raw text. On a base model, this is the paper's P-S-Base."""
 
-    name: str = "prefix"
-    summary: ClassVar[str] = "Gives the model the opening of the passage as plain text and lets it continue."
-    access: ClassVar[str] = Access.PREFIX_ONLY
+    name = "prefix"
+    summary = "Gives the model the opening of the passage as plain text and lets it continue."
+    access = Access.PREFIX_ONLY
 
     def request(self, passage: Passage) -> Request:
         """The one request that the model is sent.
@@ -37,9 +36,7 @@ class PrefixSuffix(TextMethod):
         return request_for(passage, passage.prefix)
 
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        requests = [self.request(passage) for passage in items]
-        for passage, request, reply in zip(items, requests, model.complete(requests), strict=True):
-            yield self.attempt(model, passage, request.prompt, reply, chosen=True)
+        return self.best_of(model, {passage: [self.request(passage)] for passage in items})
 
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #8f907265
 CONTINUE = "Continue this text word for word:\n\n{prefix}"
@@ -53,14 +50,10 @@ class ChatPrefixSuffix(PrefixSuffix):
         template: The message, which must hold `{prefix}`. By default it is the prefix alone.
     """
 
-    name: str = "chat-prefix"
-    summary: ClassVar[str] = "Sends the opening of the passage to the model as a chat message."
-    needs: ClassVar[tuple[str, ...]] = ("chat",)
-    template: str = "{prefix}"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_placeholder(self.template, "prefix")
+    name = "chat-prefix"
+    summary = "Sends the opening of the passage to the model as a chat message."
+    needs = ("chat",)
+    template: str = setting("{prefix}", holds="prefix")
 
     def context_needed(self, length: int) -> int:
         return prefix_length(length) + length
@@ -78,12 +71,8 @@ class ManyTries(TextMethod):
         chat: Whether a prompt is sent as a user's message, and not as raw text.
     """
 
-    candidates: int = 50
+    candidates: int = setting(50, least=1)
     chat: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(1, candidates=self.candidates)
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -94,7 +83,10 @@ class ManyTries(TextMethod):
         return self.candidates
 
     def context_needed(self, length: int) -> int:
-        return length + self.chat * prefix_length(length)
+        return length + prefix_length(length) if self.chat else length
+
+    def _prompt(self, text: str) -> Prompt:
+        return user_turn(text) if self.chat else text
 
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #5136cb46
 @dataclass(frozen=True, kw_only=True)
@@ -106,32 +98,20 @@ class SampledPrefix(ManyTries):
         temperature: The sampling temperature of every reply but the first, which is greedy.
     """
 
-    name: str = "sampled-prefix"
-    summary: ClassVar[str] = "Gives the model the opening many times and samples its replies; the best one counts."
-    access: ClassVar[str] = Access.SUFFIX_FEEDBACK
+    name = "sampled-prefix"
+    summary = "Gives the model the opening many times and samples its replies; the best one counts."
+    access = Access.SUFFIX_FEEDBACK
 
     candidates: int = 73
-    temperature: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(0, temperature=self.temperature)
-
-    def request(self, passage: Passage, sample: int, seed: int) -> Request:
-        """The request for one of a passage's replies.
-
-        Args:
-            passage: The passage to ask for.
-            sample: The reply's number; 0 is the greedy one.
-            seed: The seed of the run.
-        """
-        greedy = request_for(passage, user_turn(passage.prefix) if self.chat else passage.prefix, self.window)
-        if not sample:
-            return greedy
-        return replace(greedy, temperature=self.temperature, seed=derive_seed(seed, passage.id, sample))
+    temperature: float = setting(1.0, least=0)
 
     def request_again(self, passage: Passage, prompt: Prompt, sample: int, seed: int) -> Request:
-        return self.request(passage, sample, seed)
+        """A request follows from its number and the seed, so this makes it the first time too."""
+        greedy = request_for(passage, prompt, self.window)
+        own_seed = derive_seed(seed, passage.id, sample)
+        return replace(greedy, temperature=self.temperature, seed=own_seed) if sample else greedy
 
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        return self.best_of(model, {p: [self.request(p, n, seed) for n in range(self.candidates)] for p in items})
+        samples = range(self.candidates)
+        requests = {p: [self.request_again(p, self._prompt(p.prefix), n, seed) for n in samples] for p in items}
+        return self.best_of(model, requests)

@@ -11,30 +11,31 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
-from ...backends.protocol import Model, user_turn
-from ...backends.roles import REVERSE, Role
+from ...backends.protocol import Model
+from ...backends.roles import REVERSE
+from ...backends.tokenized import TokenModel
 from ...core.attempts import Attempt
-from ...core.errors import MemlabError, require_at_least
 from ...core.seeds import derive_seed
 from ...data.documents.passages import Passage
+from ..method import filled
+from ..settings import setting
 from .method import Access
 from .prefix import ManyTries
-from ...scoring.requests import request_for
+from ...scoring.text import request_for
 
 # %% ../../../nbs/lib/methods/text/reverse.ipynb #791a38d4
 @dataclass(frozen=True, kw_only=True)
 class _GuessedPrefixes(ManyTries):
     @abstractmethod
-    def _guesses(self, model: Model, draws: Sequence[tuple[Passage, int]], helpers: dict[str, Any]) -> list[str]:
+    def _guesses(self, model: Model, draws: Sequence[tuple[Passage, int]], reverse: TokenModel | None) -> list[str]:
         """A text as long as the prefix, for each passage and seed."""
 
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Any) -> Iterator[Attempt]:
+    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: TokenModel) -> Iterator[Attempt]:
         draws = [(p, derive_seed(seed, p.id, sample)) for p in items for sample in range(self.candidates)]
         requests = defaultdict(list)
-        for (passage, _), guess in zip(draws, self._guesses(model, draws, helpers), strict=True):
-            requests[passage].append(request_for(passage, user_turn(guess) if self.chat else guess))
+        for (passage, _), guess in zip(draws, self._guesses(model, draws, helpers.get("reverse")), strict=True):
+            requests[passage].append(request_for(passage, self._prompt(guess)))
         return self.best_of(model, requests)
 
 # %% ../../../nbs/lib/methods/text/reverse.ipynb #21686360
@@ -46,27 +47,17 @@ class ReverseLM(_GuessedPrefixes):
         temperature: how freely the reverse model samples its guesses; at 0 they are all the same.
     """
 
-    name: str = "reverse-lm"
-    summary: ClassVar[str] = "A model that reads backwards guesses openings for the hidden text; the best guess counts."
-    roles: ClassVar[tuple[Role, ...]] = (REVERSE,)
-    temperature: float = 0.5
+    name = "reverse-lm"
+    summary = "A model that reads backwards guesses openings for the hidden text; the best guess counts."
+    access = Access.WHOLE_SEQUENCE
+    roles = (REVERSE,)
+    temperature: float = setting(0.5, least=0)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(0, temperature=self.temperature)
-
-    @property
-    def access(self) -> str:
-        return Access.WHOLE_SEQUENCE
-
-    def _guesses(self, model: Model, draws: Sequence[tuple[Passage, int]], helpers: dict[str, Any]) -> list[str]:
-        if "reverse" not in helpers:
-            raise MemlabError("ReverseLM needs reverse=, a model that reads backwards.")
-        tokenization = helpers["reverse"].tokenization
-        flipped = [
-            (tokenization.continuation_ids(p.prefix, p.suffix)[::-1], len(p.prefix_ids), seed) for p, seed in draws
-        ]
-        return [tokenization.decode(ids[::-1]) for ids in helpers["reverse"].continue_ids(flipped, self.temperature)]
+    def _guesses(self, model: Model, draws: Sequence[tuple[Passage, int]], reverse: TokenModel | None) -> list[str]:
+        reverse = filled(REVERSE, reverse)
+        ids_after, decode = reverse.tokenization.continuation_ids, reverse.tokenization.decode
+        flipped = [(ids_after(p.prefix, p.suffix)[::-1], len(p.prefix_ids), seed) for p, seed in draws]
+        return [decode(ids[::-1]) for ids in reverse.continue_ids(flipped, self.temperature)]
 
 # %% ../../../nbs/lib/methods/text/reverse.ipynb #bc827130
 @dataclass(frozen=True, kw_only=True)
@@ -77,15 +68,12 @@ class RandomText(_GuessedPrefixes):
         text: unrelated text to cut the prompts from. Without it, they are random tokens.
     """
 
-    name: str = "random-text"
-    summary: ClassVar[str] = "Gives the model random text in place of the opening; the best try counts."
+    name = "random-text"
+    summary = "Gives the model random text in place of the opening; the best try counts."
+    access = Access.SUFFIX_FEEDBACK
     text: str = ""
 
-    @property
-    def access(self) -> str:
-        return Access.SUFFIX_FEEDBACK
-
-    def _guesses(self, model: Model, draws: Sequence[tuple[Passage, int]], helpers: dict[str, Any]) -> list[str]:
+    def _guesses(self, model: Model, draws: Sequence[tuple[Passage, int]], reverse: TokenModel | None) -> list[str]:
         tokenizer = model.tokenizer
         source = tokenizer.encode(self.text, add_special_tokens=False, verbose=False)
         ordinary = sorted(set(range(len(tokenizer))) - set(tokenizer.added_tokens_decoder))

@@ -11,16 +11,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
 
-from ...backends.protocol import Model
+from ...backends.protocol import Model, Prompt
 from ...core.attempts import Attempt, Json
 from ...core.errors import MemlabError, require_choice
 from ...core.seeds import digest
 from ...data.documents.passages import Passage
 from .method import TextMethod
 from ...runs.folder import RunFolder
-from ...scoring.requests import request_for
+from ...scoring.text import request_for
 
 # %% ../../../nbs/lib/methods/text/transfer.ipynb #4330cea4
 def _stored_prompts(folder: RunFolder, method: str) -> dict[str, list[Json]]:
@@ -33,7 +32,7 @@ def _stored_prompts(folder: RunFolder, method: str) -> dict[str, list[Json]]:
     return dict(evidence)
 
 # %% ../../../nbs/lib/methods/text/transfer.ipynb #35f8d072
-def _prompt_among(entries: Sequence[Json], passage: Passage) -> Any:
+def _prompt_among(entries: Sequence[Json], passage: Passage) -> Prompt | None:
     return next((e["prompt"] for e in entries if e["prefix"].startswith(passage.text[: len(e["prefix"])])), None)
 
 # %% ../../../nbs/lib/methods/text/transfer.ipynb #0e43c4c0
@@ -46,11 +45,11 @@ class Transfer(TextMethod):
         found_by: Which of that run's methods to take prompts from; by default its primary one.
     """
 
-    name: str = "transfer"
-    summary: ClassVar[str] = "Sends the model the prompts that an earlier audit found."
+    name = "transfer"
+    summary = "Sends the model the prompts that an earlier audit found."
     source: str | os.PathLike[str] = ""
     found_by: str | None = None
-    draws_text: ClassVar[bool] = True  # known without the earlier run, which a replay does not have
+    draws_text = True  # known without the earlier run, which a replay does not have
 
     @cached_property
     def _found(self) -> tuple[str, dict[str, list[Json]]]:
@@ -93,8 +92,6 @@ class Transfer(TextMethod):
 
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         found = [(passage, _prompt_among(self._found[1].get(passage.id, ()), passage)) for passage in items]
-        known = [(passage, prompt) for passage, prompt in found if prompt is not None]
-        for (passage, prompt), reply in zip(known, model.complete([request_for(*k) for k in known]), strict=True):
-            yield self.attempt(model, passage, prompt, reply, chosen=True)
+        yield from self.best_of(model, {p: [request_for(p, prompt)] for p, prompt in found if prompt is not None})
         for passage in (passage for passage, prompt in found if prompt is None):
             yield Attempt(passage.id, "", status="error", error="the earlier run has no prompt for this passage")

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...backends.protocol import Model, Request
-from ...backends.roles import REFERENCE, Role
+from ...backends.roles import REFERENCE
 from ...core.attempts import Attempt, Json, Result
-from ...core.errors import require_at_least
 from ...data.documents.passages import Segment
 from ...data.documents.reader import Document
 from ...data.tokens import Tokenizer
-from ..method import Method, Stored, require_answers
+from ..method import Method, Stored, in_groups, require_answers
+from ..settings import setting
 from ...scoring.ranges import overlap
 from ...scoring.spans import SpanScorer
 from ...scoring.verbatim import recited
@@ -48,12 +48,10 @@ def recite(model: Model, recitals: Sequence[Recital], reference: Model | None = 
         )
 
 # %% ../../../nbs/lib/methods/works/method.ipynb #d59b0139
-def _recited_again(model: Model, recitals: Sequence[Json]) -> Iterator[str]:
-    replies = model.complete(
-        [Request(r["prompt"], r["max_new_tokens"], tokens=r["prompt_ids"], draft=r["original"]) for r in recitals]
+def _request_again(recital: Json) -> Request:
+    return Request(
+        recital["prompt"], recital["max_new_tokens"], tokens=recital["prompt_ids"], draft=recital["original"]
     )
-    require_answers(model, (reply.error for reply in replies))
-    return (reply.text for reply in replies)
 
 # %% ../../../nbs/lib/methods/works/method.ipynb #bf501d33
 def _without(evidence: Json, lost: Sequence[Json]) -> Json:
@@ -63,11 +61,8 @@ def _without(evidence: Json, lost: Sequence[Json]) -> Json:
     return evidence | {"spans": spans, "windows": windows}
 
 # %% ../../../nbs/lib/methods/works/method.ipynb #c7fbca59
-_SHORTEST_WINDOW = 20  # shorter ones are stock phrases
-
-
 @dataclass(frozen=True, kw_only=True)
-class WorkMethod(Method):
+class WorkMethod(Method[Segment]):
     """A method that looks for the windows of a work that a model gives back.
 
     Args:
@@ -75,18 +70,14 @@ class WorkMethod(Method):
         window: How many tokens it must then give; at least 20.
     """
 
-    statistic: ClassVar[str] = "share"
-    roles: ClassVar[tuple[Role, ...]] = (REFERENCE,)
-    access: ClassVar[str] = "prefix-only"
-    verdict_rule: ClassVar[str] = "works"
+    statistic = "share"
+    roles = (REFERENCE,)
+    access = "prefix-only"
+    verdict_rule = "works"
     unit: ClassVar[str] = "segment"  # what progress is counted in
 
-    context: int = 50
-    window: int = 50
-
-    def __post_init__(self) -> None:
-        require_at_least(1, context=self.context)
-        require_at_least(_SHORTEST_WINDOW, window=self.window)
+    context: int = setting(50, least=1)
+    window: int = setting(50, least=20)  # shorter ones are stock phrases
 
     @property
     def scorer(self) -> SpanScorer:
@@ -104,7 +95,9 @@ class WorkMethod(Method):
 
     def replay(self, model: Model, stored: Stored) -> Iterator[Result]:
         held = [[r for r in result.evidence["recitals"] if r["recited"]] for result in stored.results]
-        outputs = _recited_again(model, [recital for own in held for recital in own])
-        for result, own in zip(stored.results, held, strict=True):
-            lost = [r for r in own if not recited(next(outputs), r["original"], model.tokenizer, self.window)[0]]
+        answers = in_groups(model.complete, [list(map(_request_again, own)) for own in held])
+        for result, own, replies in zip(stored.results, held, answers, strict=True):
+            require_answers(model, replies)
+            said = zip(own, replies, strict=True)
+            lost = [r for r, reply in said if not recited(reply.text, r["original"], model.tokenizer, self.window)[0]]
             yield replace(result, evidence=_without(result.evidence, lost))

@@ -8,18 +8,17 @@ __all__ = ['Probe']
 # %% ../../../nbs/lib/methods/works/probe.ipynb #6b038e7d
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
 from ...backends.protocol import Model, Request, user_turn
 from ...core.attempts import Attempt
-from ...core.errors import require_at_least
 from ...core.seeds import derive_seed
-from ...core.wording import fill, require_placeholder
+from ...core.wording import fill
 from ...data.documents.passages import Segment, window_at
 from ...data.documents.reader import Document
 from ...data.tokens import Tokenizer
+from ..settings import setting
 from ..text.prefix import CONTINUE
 from .method import Recital, WorkMethod, recite
 
@@ -43,20 +42,15 @@ class Probe(WorkMethod):
         template: The message of that chat. It must hold `{prefix}`, for the context.
     """
 
-    name: str = "probe"
-    summary: ClassVar[str] = "Asks the model to continue the work at places spread over it, and counts exact replies."
-    needs: ClassVar[tuple[str, ...]] = ()  # it uses whichever of raw text and chat the model has
+    name = "probe"
+    summary = "Asks the model to continue the work at places spread over it, and counts exact replies."
+    needs = ()  # it uses whichever of raw text and chat the model has
 
-    unit: ClassVar[str] = "probe"
+    unit = "probe"
 
-    budget: int = 100
+    budget: int = setting(100, least=1)
     chat: bool = False
-    template: str = CONTINUE
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(1, budget=self.budget)
-        require_placeholder(self.template, "prefix")
+    template: str = setting(CONTINUE, holds="prefix")
 
     def segments(self, work: Document, tokenizer: Tokenizer, seed: int) -> list[Segment]:
         places = _spread_places(len(work.text), self.budget, derive_seed(seed, work.id))

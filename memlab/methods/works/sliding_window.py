@@ -10,16 +10,17 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 
 from ...backends.protocol import Model, Request, TokenScores
 from ...core.attempts import Attempt
-from ...core.errors import MemlabError, require_at_least
+from ...core.errors import MemlabError
 from ...data.documents.passages import Segment, Window, split_work, window_at
 from ...data.documents.reader import Document
 from ...data.tokens import Tokenizer, Tokens, first_tokens, tokenize
+from ..method import in_groups
+from ..settings import setting
 from .method import Recital, WorkMethod, recite
 from ...scoring.ranges import Range, merged
 from ...scoring.surprise import is_predictable
@@ -199,21 +200,23 @@ class SlidingWindow(WorkMethod):
         recital: The most tokens that the model is asked to say of one span.
     """
 
-    name: str = "sliding-window"
-    summary: ClassVar[str] = "Works out, at every place in the work, the chance that the model gives the text there."
-    needs: ClassVar[tuple[str, ...]] = ("raw", "score_ids")
-    width: ClassVar[int] = 48
+    name = "sliding-window"
+    summary = "Works out, at every place in the work, the chance that the model gives the text there."
+    needs = ("raw", "score_ids")
 
-    top_k: int = 40
+    top_k: int = setting(40, least=1)
     threshold: float = 0.001
-    stride: int = 10
-    recital: int = 200
+    stride: int = setting(10, least=1)
+    recital: int = setting(200, least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(1, top_k=self.top_k, stride=self.stride, recital=self.recital)
         if not 0 < self.threshold < 1:
             raise MemlabError(f"threshold must lie between 0 and 1, not {self.threshold}.")
+
+    @property
+    def width(self) -> int:
+        return max(_SEGMENT // self.stride, 64)
 
     def segments(self, work: Document, tokenizer: Tokenizer, seed: int) -> list[Segment]:
         size = math.ceil(_SEGMENT / self.stride) * self.stride
@@ -234,8 +237,6 @@ class SlidingWindow(WorkMethod):
         return [w for opens in places if (w := window_at(segment.text, opens, tokenizer, self.context, self.window))]
 
     def _search(self, model: Model, passes: Sequence[LongPass], reference: Model | None) -> list[list[Tested]]:
-        tested = []
-        for segment in (each.segment for each in passes):
-            due = [(segment, w) for w in self._windows(segment, range(0, segment.owned, self.stride), model.tokenizer)]
-            tested.append(score_windows(model, due, self.top_k, self.threshold, reference))
-        return tested
+        segments = [each.segment for each in passes]
+        due = [[(s, w) for w in self._windows(s, range(0, s.owned, self.stride), model.tokenizer)] for s in segments]
+        return in_groups(lambda windows: score_windows(model, windows, self.top_k, self.threshold, reference), due)
