@@ -3,8 +3,9 @@
 import ast
 import inspect
 import pickle
+import pydoc
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import jedi
@@ -172,27 +173,11 @@ def test_an_editor_sees_exactly_the_public_names(tmp_path, monkeypatch):
     assert [parameter.name for parameter in script.get_signatures(3)[0].params][:2] == ["first", "second"]
 
 
-def test_help_on_a_method_lists_its_name_and_inherited_settings_once():
-    class Parent(memlab.PrefixSuffix):
-        """A parent.
-
-        Args:
-            far: From the parent,
-                on two lines.
-            near: From the parent.
-        """
-
-    class Child(Parent):
-        """A child.
-
-        Args:
-            near: From the child.
-
-        A last word.
-        """
-
-    assert "near: From the child.\n    far: From the parent,\n        on two lines.\n" in Child.__doc__
-    assert Child.__doc__.count("near:") == Child.__doc__.count("    name:") == 1 and Child.__doc__.endswith("word.")
+def test_help_on_a_method_lists_its_name_and_inherited_settings_and_the_classes_that_explain_them():
+    shown = pydoc.plain(pydoc.render_doc(memlab.Auto))
+    [signature] = [line for line in shown.splitlines() if line.lstrip(" |").startswith("Auto(*, name: str")]
+    assert all(f" {own.name}: " in signature for own in fields(memlab.Auto)) and "rounds: int = 3" in signature
+    assert "search.Rewording" in shown and "rounds: How many" in memlab.InstructionSearch.__base__.__doc__
 
 
 def unexplained(value):
@@ -200,7 +185,8 @@ def unexplained(value):
         names = inspect.signature(value).parameters
     except ValueError:  # an exception has no signature
         return []
-    return [name for name in names if not re.search(rf"^\s*\**{name}: \S", value.__doc__ or "", re.MULTILINE)]
+    explained = "\n".join(each.__doc__ or "" for each in getattr(value, "__mro__", [value]))
+    return [name for name in names if not re.search(rf"^\s*\**{name}: \S", explained, re.MULTILINE)]
 
 
 def test_help_explains_every_argument_of_every_public_name():

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['REGISTERED_AS', 'ItemT', 'Chosen', 'Wanted', 'in_groups', 'attempts_of', 'choosing', 'filled', 'Stored',
-           'require_answers', 'Method', 'method_names', 'choose_methods']
+           'require_answers', 'Method', 'method_names', 'method_class', 'choose_methods']
 
 # %% ../../nbs/lib/methods/method.ipynb #a5e48b9c
 from abc import ABC, abstractmethod
@@ -188,13 +188,13 @@ def method_names(family: type[Settings]) -> list[str]:
             names += [name] if issubclass(plugin("method", name), family) else []
     return names
 
-# %% ../../nbs/lib/methods/method.ipynb #10809844
-def _by_name(name: str, family: type[Chosen]) -> Chosen:
+
+def method_class(name: str, family: type[Chosen]) -> type[Chosen]:
     if name not in declared("method") or not issubclass(plugin("method", name), family):
         require_choice("method", name, method_names(family) or [plugin("method", name).__name__])
-    return plugin("method", name)()
+    return plugin("method", name)
 
-
+# %% ../../nbs/lib/methods/method.ipynb #10809844
 def _instances(wanted: Wanted, family: type[Chosen]) -> list[Chosen]:
     methods: list[Chosen] = []
     for entry in wanted if isinstance(wanted, list | tuple) else [wanted]:
@@ -203,7 +203,7 @@ def _instances(wanted: Wanted, family: type[Chosen]) -> list[Chosen]:
         elif isinstance(entry, Method):
             raise MemlabError(f"{type(entry).__name__} is for another kind of audit.")
         else:
-            methods += [_by_name(name.strip(), family) for name in str(entry).split(",")]
+            methods += [method_class(name.strip(), family)() for name in str(entry).split(",")]
     return methods
 
 # %% ../../nbs/lib/methods/method.ipynb #306279c9
