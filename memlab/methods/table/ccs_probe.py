@@ -8,7 +8,7 @@ __all__ = ['ccs_loss', 'ungrouped', 'CCSProbe', 'fit_together']
 # %% ../../../nbs/lib/methods/table/ccs_probe.ipynb #28b7276b
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +18,7 @@ from sklearn.metrics import pairwise_distances
 
 from ...core.attempts import Json
 from ...core.errors import MemlabError
-from ...core.keywords import require_keywords
+from ..settings import ChecksKeywords
 
 if TYPE_CHECKING:  # torch is slow to import, so it waits until a probe is trained
     from torch import Tensor
@@ -95,7 +95,7 @@ def _belief(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 # %% ../../../nbs/lib/methods/table/ccs_probe.ipynb #9e4d0974
 @dataclass
-class CCSProbe:
+class CCSProbe(ChecksKeywords):
     """Contrast-Consistent Search: a linear probe for truth that is trained without labels.
 
     Args:
@@ -112,10 +112,6 @@ class CCSProbe:
     loss: float = field(default=float("nan"), init=False)
     normaliser: _Normaliser = field(init=False, repr=False)
     weights: np.ndarray = field(init=False, repr=False)  # the bias comes last
-
-    def __new__(cls, *_: object, **settings: object) -> Self:
-        require_keywords(cls.__name__, settings, ("cluster", "restarts", "epochs", "seed"), "setting")
-        return super().__new__(cls)
 
     def fit(self, yes: np.ndarray, no: np.ndarray) -> "CCSProbe":
         """Train without labels.
