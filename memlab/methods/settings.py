@@ -60,7 +60,7 @@ class ChecksKeywords:
     """A dataclass that answers a keyword that it does not have with the nearest one that it has."""
 
     def __new__(cls, *_: object, **settings: object) -> Self:
-        known = [own.name for own in fields(cls) if own.init] if is_dataclass(cls) else []
+        known: list[str] = [own.name for own in fields(cls) if own.init] if is_dataclass(cls) else []
         require_keywords(cls.__name__, settings, known, "setting")
         return super().__new__(cls)
 
