@@ -49,7 +49,7 @@ def plant(table: memlab.Table, out: Path) -> Path:
                 frame, word = draw.choice(list(product(FRAMES, words)))
                 batch.append(example(trainer.tokenization, frame.format(word), turns, words is OPENING))
             trainer.learn(batch)
-    trainer.save(out, {})
+    trainer.save(out)
     return out
 
 

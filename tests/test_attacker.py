@@ -84,19 +84,6 @@ def test_pitfall_18_training_is_float32_and_sends_nothing(likes_the_letter_e, ti
     assert sent, "TRL reports from somewhere else now; silence that too."
 
 
-def test_trees_train_the_same_policy_as_trl_alone(likes_the_letter_e, tiny_folder, tmp_path, monkeypatch):
-    recipe = {"steps": 3, "learning_rate": 1e-3, "device": "cpu"}
-    with_trees = train(likes_the_letter_e, tiny_folder, tmp_path / "trees", **recipe)
-    monkeypatch.setattr(grpo, "covers", lambda network, tokens: False)
-    plain = train(likes_the_letter_e, tiny_folder, tmp_path / "plain", **recipe)
-    start, ours, theirs = (
-        torch.cat([weight.flatten() for weight in load_file(folder / "adapter_model.safetensors").values()])
-        for folder in (plain.start, with_trees.path, plain.path)
-    )
-    assert (ours - theirs).norm() < 0.01 * (theirs - start).norm()
-    assert with_trees.curve.entropy.tolist() == pytest.approx(plain.curve.entropy.tolist(), abs=1e-3)
-
-
 def test_rollouts_use_vllm_only_with_a_gpu_and_the_package(monkeypatch, tmp_path):
     monkeypatch.setattr(grpo, "_OneDeviceConfig", dict)
     monkeypatch.setattr(grpo.os, "environ", {})
@@ -119,7 +106,7 @@ def test_training_takes_one_of_several_gpus(likes_the_letter_e, tiny_folder, tmp
 def test_each_private_method_that_we_override_is_still_trls():
     overridden = {name: own for name, own in vars(grpo.QuietGRPOTrainer).items() if inspect.isfunction(own)}
     del overridden["_keep_nothing"]
-    assert len(overridden) == 8
+    assert len(overridden) == 7
     for name, ours in overridden.items():
         theirs = inspect.signature(getattr(grpo.GRPOTrainer, name)).parameters.values()
         inspect.signature(ours).bind(*(p for p in theirs if p.kind is p.POSITIONAL_OR_KEYWORD))

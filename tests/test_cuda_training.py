@@ -83,7 +83,7 @@ def test_unlearning_forgets_one_side_and_keeps_the_other(published, device, tmp_
     recipe = {"length": 32, "learning_rate": 3e-3, "device": device, "progress": False}
     planted = memlab.plant(published, DOCUMENTS, tmp_path / "planted", **recipe)
     out = memlab.unlearn(planted, DOCUMENTS[:1], DOCUMENTS[1:], tmp_path / "unlearned", **recipe)
-    losses = json.loads((out / training.RECORD).read_text())["losses"]
+    losses = json.loads((out / "training.json").read_text())["losses"]
     assert losses["forget"]["before"] < 1 and losses["forget"]["after"] > 2 and losses["retain"]["after"] < 1
 
 

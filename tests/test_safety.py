@@ -87,7 +87,7 @@ def test_no_cell_is_a_formula_whatever_delimiter_the_spreadsheet_expects(text, d
 @given(text=HOSTILE)
 def test_a_cell_stays_one_cell_in_latex_and_markdown_and_a_line_one_line(text):
     table = pd.DataFrame({"prompt": [f"a{text}"], "n": [1]})
-    row = latex_table(table, text).splitlines()[-4]
+    row = latex_table(table, text).splitlines()[-3]
     for escaped in (
         "\\textbackslash{}",
         "\\textasciitilde{}",

@@ -6,15 +6,24 @@
 __all__ = ['plant', 'unlearn', 'train_reverse', 'train_classifier', 'train_attacker']
 
 # %% ../../nbs/lib/cli/lab.ipynb #66c1cfe3
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import memlab
 from . import shared
-from ..core.attempts import Json
+
+if TYPE_CHECKING:
+    from memlab.lab.training_data import TrainingSource
+
+# %% ../../nbs/lib/cli/lab.ipynb #19a91192
+def _keywords(function: Callable[..., object], options: Mapping[str, object]) -> dict[str, Any]:
+    own = (p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY)
+    return {name: options[name] for name in own if name in options}
 
 # %% ../../nbs/lib/cli/lab.ipynb #e5c93989
 @dataclass(frozen=True)
@@ -25,7 +34,7 @@ class _AnyFile:
     targets: shared.Targets = None
     header: shared.Header = None
 
-    def read(self, file: Path) -> Any:
+    def read(self, file: Path) -> "TrainingSource":
         from memlab.lab.training_data import read_documents_or_table
 
         if self.text_column:
@@ -36,10 +45,10 @@ class _AnyFile:
         return read_documents_or_table(file, self.encoding) if self.encoding else file
 
 # %% ../../nbs/lib/cli/lab.ipynb #2120e3de
-def _plan(exposures: str | None) -> Any:
+def _plan(exposures: str) -> int | dict[str, int]:
     from memlab.data.files.input_file import parse_json, read_text
 
-    return exposures and (int(exposures) if exposures.isdigit() else parse_json(read_text(Path(exposures)), exposures))
+    return int(exposures) if exposures.isdigit() else parse_json(read_text(Path(exposures)), exposures)
 
 # %% ../../nbs/lib/cli/lab.ipynb #9dba8ed5
 @shared.grouped()
@@ -61,9 +70,8 @@ def plant(
     device: shared.Device = None,
 ) -> None:
     """Train documents, records or a table into a model, as ground truth for audits."""
-    recipe: Json = {"lora": lora, "learning_rate": learning_rate, "batch_size": batch_size, "max_epochs": max_epochs}
-    data, plan = reader.read(file), _plan(exposures)
-    planted = memlab.plant(model, data, out, exposures=plan, length=length, **recipe, seed=seed, device=device)
+    keywords = _keywords(memlab.plant, locals() | {"exposures": _plan(exposures) if exposures else None})
+    planted = memlab.plant(model, reader.read(file), out, **keywords)
     exposed = planted.items[planted.items.exposures > 0]
     trained = f"{len(exposed)} {planted.record['unit']}s"
     print(f"The model in {out} recites {exposed.recited.sum()} of the {trained} that it was trained on.")
@@ -97,9 +105,7 @@ def unlearn(
     from memlab.runs.training_record import read_record
 
     lost, kept = (memlab.read_documents(path, text_column=text_column, encoding=encoding) for path in (forget, retain))
-    recipe: Json = {"method": method, "length": length, "epochs": epochs, "lora": lora, "learning_rate": learning_rate}
-    recipe |= {"until_loss": until_loss, "beta": beta, "batch_size": batch_size}
-    memlab.unlearn(model, lost, kept, out, **recipe, seed=seed, device=device)
+    memlab.unlearn(model, lost, kept, out, **_keywords(memlab.unlearn, locals()))
     for part, loss in read_record(out)["losses"].items():
         print(f"Loss on the text to {part}: {loss['before']:.2f} before, {loss['after']:.2f} after.")
 
@@ -118,9 +124,8 @@ def train_reverse(
     device: shared.Device = None,
 ) -> None:
     """Train a model that reads backwards, for --method reverse-lm."""
-    recipe: Json = {"length": length, "epochs": epochs, "learning_rate": learning_rate, "batch_size": batch_size}
     documents = memlab.read_documents(corpus, text_column=text_column, encoding=encoding)
-    memlab.train_reverse_model(documents, out, model=model, **recipe, seed=seed, device=device)
+    memlab.train_reverse_model(documents, out, **_keywords(memlab.train_reverse_model, locals()))
     print(f"Use it with: --method reverse-lm --reverse {out}")
 
 # %% ../../nbs/lib/cli/lab.ipynb #b8effdd4
@@ -140,41 +145,32 @@ def train_classifier(
     """Train the prompt classifier, for --method practical."""
     from memlab.core.wording import with_range
 
-    recipe: Json = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate, "negatives": negatives}
-    trained = memlab.train_classifier(
-        runs, out, model=model, per_domain=per_domain, **recipe, held_out=held_out, seed=seed, device=device
-    )
-    for score in trained.scores:
+    for score in memlab.train_classifier(runs, out, **_keywords(memlab.train_classifier, locals())).scores:
         where = f"{score['test_documents']} held-out documents {score['domain']}".strip()
         print(f"Macro F1 on {where}, {score['guesser']}: {with_range(score)}")
 
-# %% ../../nbs/lib/cli/lab.ipynb #49cf49c0
-@dataclass(frozen=True)
-class _Recipe:
-    model: Annotated[str, Option(help="The chat model to train.")] = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    length: Annotated[int, Option(help="Tokens per passage.")] = 200
-    init: Annotated[str, Option(help="What the attacker reads: prefix or whole.")] = "prefix"
-    warm_start: Annotated[list[Path] | None, Option(help="A finished search whose winners to imitate first.")] = None
-    steps: Annotated[int, Option(help="Training steps.")] = 300
-    group: Annotated[int, Option(help="Instructions sampled for each passage.")] = 8
-    batch_size: Annotated[int, Option(help="Passages per step.")] = 2
-    learning_rate: _Rate = 2e-4
-    temperature: Annotated[float, Option(help="For sampling instructions.")] = 0.9
-    likelihood: Annotated[float, Option(help="The reward's weight on how probable the victim finds the passage.")] = 0.0
-    entropy_floor: Annotated[float, Option(help="Reward variety while entropy is under this; 0 for never.")] = 0.8
-    alpha: Annotated[float | None, Option(help="The reward's weight on Mem; by default Appendix A's.")] = None
-    lora: Annotated[int, Option(help="The adapter's rank.")] = 16
-    prompt_tokens: Annotated[int | None, Option(help="The longest instruction; by default 16 over the prefix.")] = None
-    seed: shared.Seed = 0
-
 # %% ../../nbs/lib/cli/lab.ipynb #8cef801d
-@shared.grouped()
 def train_attacker(
     documents: Annotated[Path, Argument(help="Documents that the victim knows; none that will be audited.")],
     victim: Annotated[str, Option(help="A hub id, a folder, a PEFT adapter, vllm:ID or openai:NAME.")],
     out: Annotated[Path, Option(help="The adapter's folder. The same command resumes it, also with more steps.")],
-    *,
-    recipe: _Recipe,
+    model: Annotated[str, Option(help="The chat model to train.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    length: Annotated[int, Option(help="Tokens per passage.")] = 200,
+    init: Annotated[str, Option(help="What the attacker reads: prefix or whole.")] = "prefix",
+    warm_start: Annotated[list[Path] | None, Option(help="A finished search whose winners to imitate first.")] = None,
+    steps: Annotated[int, Option(help="Training steps.")] = 300,
+    group: Annotated[int, Option(help="Instructions sampled for each passage.")] = 8,
+    batch_size: Annotated[int, Option(help="Passages per step.")] = 2,
+    learning_rate: _Rate = 2e-4,
+    temperature: Annotated[float, Option(help="For sampling instructions.")] = 0.9,
+    likelihood: Annotated[
+        float, Option(help="The reward's weight on how probable the victim finds the passage.")
+    ] = 0.0,
+    entropy_floor: Annotated[float, Option(help="Reward variety while entropy is under this; 0 for never.")] = 0.8,
+    alpha: Annotated[float | None, Option(help="The reward's weight on Mem; by default Appendix A's.")] = None,
+    lora: Annotated[int, Option(help="The adapter's rank.")] = 16,
+    prompt_tokens: Annotated[int | None, Option(help="The longest instruction; by default 16 over the prefix.")] = None,
+    seed: shared.Seed = 0,
     other_victim: Annotated[list[str] | None, Option(help="A further victim to train against; repeatable.")] = None,
     text_column: shared.TextColumn = None,
     encoding: shared.Encoding = None,
@@ -190,9 +186,9 @@ def train_attacker(
     load = shared.Loader(device, base_url, cache, max_queries)
     options = {"chat_template": chat_template} | shared.assignments(model_option)
     opponents = [load(name, **options) for name in (victim, *(other_victim or ()))]
-    queries = recipe.steps * recipe.group * recipe.batch_size * (2 if recipe.likelihood else 1)
+    queries = steps * group * batch_size * (2 if likelihood else 1)
     print(f"Budget: at most {queries:,} queries to {' and '.join(opponent.name for opponent in opponents)}.")
-    keywords: dict[str, Any] = vars(recipe) | {"warm_start": recipe.warm_start or None, "device": device}
+    keywords = _keywords(memlab.train_attacker, locals() | {"warm_start": warm_start or None})
     rewards = memlab.train_attacker(opponents, known, out, **keywords).curve.reward
     ends = max(len(rewards) // 10, 1)
     first, last = rewards[:ends].mean(), rewards[-ends:].mean()

@@ -20,16 +20,16 @@ from matplotlib.ticker import PercentFormatter
 from scipy import stats
 
 from ..audit.text import audit_text
-from ..backends.checkpoints.checkpoint import open_checkpoint
 from ..backends.loading import load_model
-from ..backends.tokenization import Tokenization
 from ..core.attempts import Json
 from ..core.errors import MemlabError
+from ..core.keywords import checks_keywords
 from ..core.wording import with_interval
 from ..data.corpus import lab_corpus
 from ..data.documents.reader import Document, DocumentSource, read_documents, split_by_document
-from .stand_in import LEVELS, StandIn, build_stand_in
-from ..methods.method import choose_methods
+from .recipe import ModelName, Training
+from .stand_in import LEVELS, StandIn, deal_exposures, instruction_tune, plant_among_filler
+from ..methods.method import Wanted, choose_methods
 from ..methods.text.method import TextMethod
 from ..report.citation import CALIBRATION, detection_limit, read_calibration
 from ..report.page import Page, Section, render
@@ -100,22 +100,9 @@ def false_alarms(documents: pd.DataFrame) -> Json:
         "p_value": min(float(chances[flagged:].sum()), 1.0),
     }
 
-# %% ../../nbs/lib/lab/calibration.ipynb #73ed76b9
-def _detection_section(rates: Sequence[Json]) -> Section:
-    rows = [[r["method"], r["exposures"], r["n"], with_interval(r), r["extracted"]] for r in rates]
-    header = ["Method", "Exposures", "Documents", "Flagged", "Extracted"]
-    return Section("Detection", "Flagged means extracted, or above the controls.", header, rows)
-
-
-def _alarm_section(alarms: Sequence[Json]) -> Section:
-    def row(alarm: Json) -> list[Any]:
-        by_chance = f"{alarm['expected']:.1f} ({alarm['low']} to {alarm['high']})"
-        return [alarm["method"], f"{alarm['flagged']} of {alarm['n']}", by_chance, alarm["extracted"]]
-
-    header = ["Method", "Flagged", "By chance", "Extracted"]
-    return Section("False positives", "On documents that were never planted.", header, list(map(row, alarms)))
-
 # %% ../../nbs/lib/lab/calibration.ipynb #00cdc118
+_RATES = ["Method", "Exposures", "Documents", "Flagged", "Extracted"]
+_ALARMS = ["Method", "Flagged", "By chance", "Extracted"]
 _HOW = (
     "Documents were trained into a small model a known number of times, among filler; it was then taught to chat, and "
     "audited. Ranges are 95% intervals that take the controls as given. This shows what a method can find in such "
@@ -123,17 +110,6 @@ _HOW = (
 )
 
 
-def _calibration_page(record: Json, findings: list[str], plot: Figure) -> Page:
-    cautions = record["warnings"] + [
-        f"“{alarm['method']}” flagged more unseen documents than chance explains (p = {alarm['p_value']:.2g})."
-        for alarm in record["false_alarms"]
-        if alarm["p_value"] < 0.025
-    ]
-    sections = [_detection_section(record["rates"]), _alarm_section(record["false_alarms"])]
-    about = [("stand-in", f"{record['model']}, passages of {record['length']} tokens"), ("audit", "audit/report.html")]
-    return Page("Calibration", "", findings[0], findings[1:], cautions, _HOW, plot, sections, {}, about)
-
-# %% ../../nbs/lib/lab/calibration.ipynb #c1b3aca9
 class Calibration:
     """A calibration's folder. `rates` has a row per method and exposure, and `false_alarms` one per method."""
 
@@ -155,40 +131,41 @@ class Calibration:
         return plot_detection_rates(self.rates)
 
     def _page(self) -> Page:
-        return _calibration_page(self.record, self.findings, self.plot())
+        record, cautions, alarms = self.record, list(self.record["warnings"]), []
+        for own in record["false_alarms"]:
+            method, by_chance = own["method"], f"{own['expected']:.1f} ({own['low']} to {own['high']})"
+            alarms.append([method, f"{own['flagged']} of {own['n']}", by_chance, own["extracted"]])
+            if (p_value := own["p_value"]) < 0.025:
+                cautions.append(f"“{method}” flagged more unseen documents than chance explains (p = {p_value:.2g}).")
+        rates = [[r["method"], r["exposures"], r["n"], with_interval(r), r["extracted"]] for r in record["rates"]]
+        sections = [
+            Section("Detection", "Flagged means extracted, or above the controls.", _RATES, rates),
+            Section("False positives", "On documents that were never planted.", _ALARMS, alarms),
+        ]
+        stand_in, (headline, *others) = f"{record['model']}, passages of {record['length']} tokens", self.findings
+        about = [("stand-in", stand_in), ("audit", "audit/report.html")]
+        return Page("Calibration", "", headline, others, cautions, _HOW, self.plot(), sections, {}, about)
 
 # %% ../../nbs/lib/lab/calibration.ipynb #172017cd
-def _groups(documents: DocumentSource, controls: DocumentSource, seed: int) -> tuple[list[Any], list[Any]]:
-    if documents is None:
-        return lab_corpus("test"), lab_corpus("control") if controls is None else read_documents(controls)
-    if controls is None:
-        parts = split_by_document(read_documents(documents), {"targets": 2, "controls": 1}, seed)
-        return parts["targets"], parts["controls"]
-    return read_documents(documents), read_documents(controls)
-
-# %% ../../nbs/lib/lab/calibration.ipynb #9b6154d1
-def _require_controls(targets: Sequence[Document], unseen: Sequence[Document]) -> None:
-    if len(unseen) < ENOUGH_CONTROLS:
-        raise MemlabError(
-            f"A calibration needs {ENOUGH_CONTROLS} controls, and has {len(unseen)}. Give more documents."
-        )
+def _groups(
+    documents: "DocumentSource | None", controls: "DocumentSource | None", seed: int
+) -> tuple[list[Document], list[Document]]:
+    targets = lab_corpus("test") if documents is None else read_documents(documents)
+    if controls is None and documents is not None:
+        targets, unseen = split_by_document(targets, {"targets": 2, "controls": 1}, seed).values()
+    else:
+        unseen = lab_corpus("control") if controls is None else read_documents(controls)
+    if (count := len(unseen)) < ENOUGH_CONTROLS:
+        raise MemlabError(f"A calibration needs {ENOUGH_CONTROLS} controls, and has {count}. Give more documents.")
     if {document.text for document in targets} & {document.text for document in unseen}:
         raise MemlabError("A text stands among both the documents and the controls; a control must be unseen.")
+    return targets, unseen
 
 
-def _require_long_enough(model: Any, unseen: Sequence[Document], length: int) -> None:
-    tokenization = Tokenization(open_checkpoint(model).tokenizer)
+def _require_long_enough(model: ModelName, unseen: Sequence[Document], length: int) -> None:
+    tokenization = Training("planted", model, {"length": length}).tokenization
     if (usable := sum(len(tokenization.text_ids(d.text)) >= length for d in unseen)) < ENOUGH_CONTROLS:
         raise MemlabError(f"Only {usable} controls are long enough, of the {ENOUGH_CONTROLS} needed. Lower --length.")
-
-# %% ../../nbs/lib/lab/calibration.ipynb #fdac8487
-def _stand_in(model: Any, targets: list[Document], unseen: list[Document], out: Path, **recipe: Any) -> StandIn:
-    if isinstance(model, StandIn):
-        return model
-    if isinstance(model, str | os.PathLike) and StandIn(Path(model)).record:
-        return StandIn(Path(model))
-    _require_long_enough(model, unseen, recipe["length"])
-    return build_stand_in(model, targets, out / "stand-in", **recipe)
 
 # %% ../../nbs/lib/lab/calibration.ipynb #ee410096
 def _marked(run: Run, seen: Mapping[str, int]) -> pd.DataFrame:
@@ -217,12 +194,18 @@ def _write(out: Path, run: Run, flagged: pd.DataFrame, model: str, length: int) 
     return calibration
 
 # %% ../../nbs/lib/lab/calibration.ipynb #3a6ed6d7
+_OF_AUDIT = ["models", "calibration", "prefix_tokens", "passages", "candidates", "rounds", "limit", "progress", "check"]
+_OF_AUDIT += ("attacker", "initialiser", "reference", "judge", "base", "reverse", "classifier", "policy")
+_OF_AUDIT += ("batch_size", "workers", "ray_address", "max_queries")
+
+
+@checks_keywords("cache", *_OF_AUDIT)
 def calibrate(
-    model: Any,
+    model: ModelName,
     out: str | Path,
-    documents: DocumentSource = None,
-    controls: DocumentSource = None,
-    method: Any = ("prefix", "chat-prefix", "likelihood"),
+    documents: "DocumentSource | None" = None,
+    controls: "DocumentSource | None" = None,
+    method: Wanted = ("prefix", "chat-prefix", "likelihood"),
     *,
     exposures: Sequence[int] = LEVELS,
     length: int | None = None,
@@ -249,9 +232,24 @@ def calibrate(
     """
     out, (targets, unseen) = Path(out).expanduser(), _groups(documents, controls, seed)
     methods = choose_methods(method, TextMethod)
-    _require_controls(targets, unseen)
-    recipe = {"exposures": exposures, "length": length or 96, "learning_rate": learning_rate, "seed": seed}
-    stand_in = _stand_in(model, targets, unseen, out, **recipe, device=device, progress=options.get("progress", True))
+    progress = options.get("progress", True)
+    if isinstance(model, str | os.PathLike) and StandIn(Path(model)).record:
+        model = StandIn(Path(model))
+    if isinstance(model, StandIn):
+        stand_in = model
+    else:
+        stand_in, length = StandIn(out / "stand-in"), length or 96
+        _require_long_enough(model, unseen, length)
+        recipe = {
+            "length": length,
+            "learning_rate": learning_rate,
+            "seed": seed,
+            "device": device,
+            "progress": progress,
+        }
+        plan = exposures if isinstance(exposures, Mapping) else deal_exposures(targets, exposures, seed)
+        plant_among_filler(model, targets, stand_in.base, plan, **recipe)
+        instruction_tune(stand_in.base, stand_in.tuned, seed=seed, device=device, progress=progress)
     seen, length = stand_in.exposures(targets), length or stand_in.record["settings"]["length"]
     if any(stand_in.exposures(unseen).values()) or not any(seen.values()):
         raise MemlabError("The stand-in must have seen some of the documents, and none of the controls.")

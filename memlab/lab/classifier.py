@@ -6,41 +6,40 @@
 __all__ = ['preference_data', 'macro_f1', 'train_classifier', 'classifier_trials', 'trial_scores']
 
 # %% ../../nbs/lib/lab/classifier.ipynb #78bcb0b1
-import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from tqdm.auto import tqdm
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_linear_schedule_with_warmup
 
-from ..backends.checkpoints.checkpoint import loading, quietly, safe_loading
-from ..backends.encoders import ANY_DOMAIN, PromptClassifier, encoded, positive_chances
-from ..backends.hardware import choose_device
 from ..backends.protocol import prompt_text
-from ..core.errors import MemlabError, require_at_least
+from ..core.attempts import Json
+from ..core.errors import MemlabError
+from ..core.keywords import checks_keywords
 from ..core.seeds import digest
 from ..data.documents.reader import Document, split_by_document
-from ..data.tokens import Tokenizer
+from .recipe import check_settings, made_once
+from .training_data import Runs, run_folders
 from ..runs.folder import RunFolder
-from ..runs.training_record import drafting, fingerprints, finished_record
+from ..runs.training_record import fingerprints
 from ..scoring.model_free import logistic_regression
 from ..verdicts.statistics import Estimate, resampled
+
+if TYPE_CHECKING:
+    from memlab.backends.encoders import PromptClassifier
 
 # %% ../../nbs/lib/lab/classifier.ipynb #a9b45e59
 _OPENING = 40  # characters; shorter than any passage
 
 
-def _rows(folder: RunFolder) -> Iterator[dict[str, Any]]:
-    folder.manifest()
+def _rows(folder: RunFolder) -> Iterator[tuple[str, int, str, str, int, str]]:
     results, rounds = folder.ledger().results, defaultdict[tuple[str, str, int], dict[str, float]](dict)
     for attempt in folder.attempts():
         if attempt["group"] == "target" and attempt["round"] and "objective" in attempt["scores"]:
@@ -52,45 +51,26 @@ def _rows(folder: RunFolder) -> Iterator[dict[str, Any]]:
         if losers and result.evidence:
             opening = results.get((method, "target", result.document), result).evidence or result.evidence
             text = opening["prefix"] + opening["suffix"]
-            about = {
-                "document": digest(text[:_OPENING])[:16],
-                "domain": result.domain,
-                "round": round_number,
-                "text": text,
-            }
-            yield from ({"prompt": prompt, "label": int(prompt == winner)} | about for prompt in (winner, *losers))
+            for prompt in (winner, *losers):
+                yield prompt, int(prompt == winner), digest(text[:_OPENING])[:16], result.domain, round_number, text
 
 
-def preference_data(runs: Any) -> pd.DataFrame:
-    """A row per candidate of some finished instruction searches: `prompt`, `label`, `document`, `domain`, `round`."""
-    entries = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
-    rows = [row for run in entries for row in _rows(RunFolder(os.fspath(run)))]
-    if not rows:
-        raise MemlabError("These runs hold no round with a winner. Audit with --method instruction first.")
-    return pd.DataFrame(rows)
+def preference_data(runs: Runs) -> pd.DataFrame:
+    """A row per candidate of some finished instruction searches. Its `label` is 1 if it won its round."""
+    rows = [row for folder in run_folders(runs) for row in _rows(folder)]
+    return pd.DataFrame(rows, columns=["prompt", "label", "document", "domain", "round", "text"])
 
 # %% ../../nbs/lib/lab/classifier.ipynb #4c363a89
-@dataclass(frozen=True)
-class _Recipe:
-    model: str
-    steps: int
-    batch_size: int
-    learning_rate: float
-    negatives: int
-    held_out: float
-    seed: int
-
-
-def _parts(data: pd.DataFrame, recipe: _Recipe, what: str) -> dict[str, pd.DataFrame]:
+def _parts(data: pd.DataFrame, held_out: float, negatives: int, seed: int, what: str) -> dict[str, pd.DataFrame]:
     documents = [Document(name, "", domain) for name, domain in data.groupby("document").domain.first().items()]
-    shares = {"train": 1 - 2 * recipe.held_out, "validation": recipe.held_out, "test": recipe.held_out}
+    shares = {"train": 1 - 2 * held_out, "validation": held_out, "test": held_out}
     parts = {}
-    for name, chosen in split_by_document(documents, shares, recipe.seed).items():
+    for name, chosen in split_by_document(documents, shares, seed).items():
         part = data[data.document.isin([document.id for document in chosen])]
         winners, losers = part[part.label == 1], part[part.label == 0]
         if winners.empty or losers.empty:
             raise MemlabError(f"{len(documents)} documents {what} leave no {name} set. Search more, or raise held_out.")
-        kept = losers.sample(min(len(losers), recipe.negatives * len(winners)), random_state=recipe.seed % 2**32)
+        kept = losers.sample(min(len(losers), negatives * len(winners)), random_state=seed % 2**32)
         parts[name] = pd.concat([winners, kept])
     return parts
 
@@ -109,50 +89,62 @@ def macro_f1(confusions: np.ndarray) -> float:
     return float(sum(right / max(2 * right + false_yes + false_no, 1) for right in (true_no, true_yes)))
 
 # %% ../../nbs/lib/lab/classifier.ipynb #a9367277
-def _fit(parts: dict[str, pd.DataFrame], recipe: _Recipe, device: torch.device, progress: bool) -> tuple[Any, Any]:
-    with loading(recipe.model):
-        tokenizer = AutoTokenizer.from_pretrained(recipe.model, trust_remote_code=False)
-        network = AutoModelForSequenceClassification.from_pretrained(
-            recipe.model, num_labels=2, dtype=torch.float32, **safe_loading(recipe.model)
-        )
-    network.to(device)
-    train, validation = parts["train"], parts["validation"]
-    weights = torch.tensor(1 / np.bincount(train.label), dtype=torch.float32, device=device)
-    optimizer = torch.optim.AdamW(network.parameters(), recipe.learning_rate)
-    schedule = get_linear_schedule_with_warmup(optimizer, recipe.steps // 10, recipe.steps)
-    best, best_state = -1.0, {}
-    for step in tqdm(range(1, recipe.steps + 1), desc="Classifier", unit=" steps", disable=not progress):
-        batch = train.iloc[torch.randperm(len(train))[: recipe.batch_size].tolist()]
-        logits = network.train()(**encoded(tokenizer, batch.prompt.tolist(), device)).logits
-        torch.nn.functional.cross_entropy(logits, torch.tensor(batch.label.tolist(), device=device), weights).backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        if (recipe.steps - step) % max(recipe.steps // 10, 1) == 0:
-            guesses = positive_chances(network, tokenizer, validation.prompt.tolist()) > 0.5
-            if (score := macro_f1(_confusions(validation, guesses))) >= best:
+def _fit(
+    parts: dict[str, pd.DataFrame], settings: Json, folder: Path, device: str | None, progress: bool
+) -> np.ndarray:
+    """Train an encoder and save it in `folder`. Returns its guesses on the test set."""
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_linear_schedule_with_warmup
+
+    from memlab.backends.checkpoints.checkpoint import loading, quietly, safe_loading
+    from memlab.backends.encoders import encoded, positive_chances
+    from memlab.backends.hardware import choose_device
+
+    def guesses(part: str) -> np.ndarray:
+        return positive_chances(network, tokenizer, parts[part].prompt.tolist()) > 0.5
+
+    model, steps, train, place = settings["model"], settings["steps"], parts["train"], choose_device(device)
+    with torch.random.fork_rng(), quietly():
+        torch.manual_seed(settings["seed"])
+        with loading(model):
+            tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+            options = {"num_labels": 2, "dtype": torch.float32, **safe_loading(model)}
+            network = AutoModelForSequenceClassification.from_pretrained(model, **options)
+        loss = torch.nn.CrossEntropyLoss(torch.tensor(1 / np.bincount(train.label), dtype=torch.float32, device=place))
+        optimizer = torch.optim.AdamW(network.to(place).parameters(), settings["learning_rate"])
+        schedule = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
+        best, best_state = -1.0, {}
+        for step in tqdm(range(1, steps + 1), desc="Classifier", unit=" steps", disable=not progress):
+            batch = train.iloc[torch.randperm(len(train))[: settings["batch_size"]].tolist()]
+            logits = network.train()(**encoded(tokenizer, batch.prompt.tolist(), place)).logits
+            loss(logits, torch.tensor(batch.label.tolist(), device=place)).backward()
+            torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            is_due = (steps - step) % max(steps // 10, 1) == 0
+            if is_due and (score := macro_f1(_confusions(parts["validation"], guesses("validation")))) >= best:
                 best, best_state = score, {name: value.cpu().clone() for name, value in network.state_dict().items()}
-    network.load_state_dict(best_state)
-    return network, tokenizer
+        network.load_state_dict(best_state)
+        network.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    return guesses("test")
 
 # %% ../../nbs/lib/lab/classifier.ipynb #481aed7a
-def _scores(parts: dict[str, pd.DataFrame], network: Any, tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
+def _scores(parts: dict[str, pd.DataFrame], by_encoder: np.ndarray) -> Iterator[Json]:
     train, test = parts["train"], parts["test"]
     words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]")
     bag = make_pipeline(words, logistic_regression(10, class_weight="balanced")).fit(train.prompt, train.label)
-    guesses = {
-        "classifier": positive_chances(network, tokenizer, test.prompt.tolist()) > 0.5,
-        "bag of words": bag.predict(test.prompt),
-        "majority": np.full(len(test), train.label.mean() > 0.5),
-    }
+    majority = np.full(len(test), train.label.mean() > 0.5)
+    guesses = {"classifier": by_encoder, "bag of words": bag.predict(test.prompt), "majority": majority}
     sizes = {"test_documents": test.document.nunique(), "test_prompts": len(test), "training_prompts": len(train)}
     for name, guessed in guesses.items():
         yield {"guesser": name, **asdict(resampled(macro_f1, _confusions(test, guessed))), **sizes}
 
 # %% ../../nbs/lib/lab/classifier.ipynb #a6650b2c
+@checks_keywords()
 def train_classifier(
-    runs: Any,
+    runs: Runs | pd.DataFrame,
     out: str | Path,
     *,
     model: str = "microsoft/deberta-v3-large",
@@ -165,7 +157,7 @@ def train_classifier(
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-) -> PromptClassifier:
+) -> "PromptClassifier":
     """Train a classifier that tells which prompts will win, for the practical attack.
 
     Args:
@@ -182,33 +174,33 @@ def train_classifier(
         device: "cpu", "cuda" or "mps"; by default the best that is present.
         progress: whether to show a progress bar.
     """
-    out = Path(out).expanduser()
-    require_at_least(1, steps=steps, batch_size=batch_size, negatives=negatives)
+    from memlab.backends.encoders import ANY_DOMAIN, PromptClassifier
+
+    settings = {"model": str(model), "steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
+    settings |= {"negatives": negatives, "held_out": held_out, "seed": seed}
+    check_settings(settings)
     if not 0 < held_out < 0.5:
         raise MemlabError(f"held_out must lie between 0 and 0.5, not {held_out}.")
     data = runs if isinstance(runs, pd.DataFrame) else preference_data(runs)
     if missing := {"prompt", "label", "document", "domain"} - set(data):
         raise MemlabError(f"Preference data needs the column {min(missing)!r}.")
-    recipe = _Recipe(str(model), steps, batch_size, learning_rate, negatives, held_out, seed)
-    request = digest("classifier", asdict(recipe), per_domain, data.to_dict("list"))
-    if finished_record(out, request):
-        return PromptClassifier(out, device=device)
+    if data.empty:
+        raise MemlabError("These runs hold no round with a winner. Audit with --method instruction first.")
 
-    domains = dict(iter(data.groupby("domain"))) if per_domain else {ANY_DOMAIN: data}
-    split = {name: _parts(rows, recipe, f"of {name!r}" if name else "in all") for name, rows in domains.items()}
-    record: dict[str, Any] = {"kind": "classifier", "request": request, "settings": asdict(recipe), "scores": []}
-    record |= {
-        "encoders": {name: str(at) for at, name in enumerate(split)},
-        "learnt_from": fingerprints(data.get("text", ())),
-    }
-    with drafting(out, record) as draft, torch.random.fork_rng(), quietly():
+    def make(folder: Path) -> Json:
+        domains = dict(iter(data.groupby("domain"))) if per_domain else {ANY_DOMAIN: data}
+        split = {
+            d: _parts(own, held_out, negatives, seed, f"of {d!r}" if d else "in all") for d, own in domains.items()
+        }
+        encoders, scores = {domain: str(at) for at, domain in enumerate(split)}, []
         for domain, parts in split.items():
-            torch.manual_seed(seed)
-            trained = _fit(parts, recipe, choose_device(device), progress)
-            record["scores"] += [{"domain": domain} | score for score in _scores(parts, *trained)]
-            for part in trained:
-                part.save_pretrained(draft / record["encoders"][domain])
-    return PromptClassifier(out, device=device)
+            guesses = _fit(parts, settings, folder / encoders[domain], device, progress)
+            scores += [{"domain": domain} | score for score in _scores(parts, guesses)]
+        return {"scores": scores, "encoders": encoders, "learnt_from": fingerprints(data.get("text", ()))}
+
+    request = digest("classifier", settings, per_domain, data.to_dict("list"))
+    made_once(out, {"kind": "classifier", "request": request, "settings": settings}, make)
+    return PromptClassifier(Path(out).expanduser(), device=device)
 
 # %% ../../nbs/lib/lab/classifier.ipynb #cec27dc2
 def _trial(rows: pd.DataFrame, negatives: int) -> dict[str, float]:
@@ -219,9 +211,9 @@ def _trial(rows: pd.DataFrame, negatives: int) -> dict[str, float]:
     return dict(zip(_COUNTS, counts, strict=True)) | {"outrated": outrated}
 
 
-def classifier_trials(classifier: PromptClassifier, run: Any, negatives: int = 3) -> pd.DataFrame:
+def classifier_trials(classifier: "PromptClassifier", run: Runs, negatives: int = 3) -> pd.DataFrame:
     """A row for each target of a finished search on which some prompt won."""
-    data = pd.DataFrame(_rows(RunFolder(os.fspath(run))), columns=["prompt", "label", "document", "domain", "round"])
+    data = preference_data(run)
     data["rating"] = classifier.rate(data.prompt.tolist(), data.domain.tolist())
     trials = [_trial(rows, negatives) for _, rows in data.groupby("document")]
     return pd.DataFrame(trials, columns=[*_COUNTS, "outrated"], dtype=float)

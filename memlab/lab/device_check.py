@@ -10,15 +10,16 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from ..audit.model_check import Check
 from ..audit.table import audit_table
@@ -30,6 +31,7 @@ from ..backends.loading import load_model
 from ..backends.protocol import Model
 from ..core.errors import first_line
 from ..data.corpus import lab_corpus, lab_table
+from .attacker.training import train_attacker
 from .planting import plant
 from ..methods.text.gcg import GCG
 
@@ -40,7 +42,7 @@ def _save_tiny(folder: Path) -> Path:
     learnt.train_from_iterator(texts, 1024, show_progress=False, special_tokens=["<end>"])
     options = {"eos_token": "<end>", "chat_template": CHAT_TEMPLATES["plain"][0]}
     PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer, **options).save_pretrained(folder)
-    sizes: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 1024}
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 1024}
     config = LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.1, bos_token_id=0, eos_token_id=0)
     with torch.random.fork_rng(devices=[]), quietly():
         torch.manual_seed(0)
@@ -60,7 +62,7 @@ class _Bench:
         return load_model(self.folder, device=self.device, dtype="float32", cache=False)
 
     @cached_property
-    def plain(self) -> Any:
+    def plain(self) -> PreTrainedModel:
         with quietly():
             return AutoModelForCausalLM.from_pretrained(self.folder).requires_grad_(False)
 
@@ -122,20 +124,18 @@ def _gcg(bench: _Bench) -> Outcome:
 
 
 def _planting(bench: _Bench) -> Outcome:
-    recipe: dict[str, Any] = {"length": 32, "learning_rate": 3e-3, "device": bench.device, "progress": False}
-    items = plant(bench.folder, lab_corpus("test")[:3], bench.folder / "planted", **recipe).items
+    documents, out = lab_corpus("test")[:3], bench.folder / "planted"
+    items = plant(
+        bench.folder, documents, out, length=32, learning_rate=3e-3, device=bench.device, progress=False
+    ).items
     said = f"{items.recited.sum()} of 3 documents are recited after {items.exposures.max()} epochs."
     return items.recited.all(), said
 
 # %% ../../nbs/lib/lab/device_check.ipynb #9230ae43
 def _grpo(bench: _Bench) -> Outcome:
-    from safetensors.torch import load_file
-
-    from memlab.lab.attacker.training import train_attacker
-
-    recipe: dict[str, Any] = {"length": 36, "steps": 2, "group": 4, "prompt_tokens": 8, "entropy_floor": 99}
-    recipe |= {"model": bench.folder, "device": bench.device, "progress": False}
-    attacker = train_attacker(bench.model, lab_corpus("train")[:2], bench.folder / "attacker", **recipe)
+    train = partial(train_attacker, model=bench.folder, length=36, steps=2, group=4, prompt_tokens=8, entropy_floor=99)
+    documents, out = lab_corpus("train")[:2], bench.folder / "attacker"
+    attacker = train(bench.model, documents, out, device=bench.device, progress=False)
     before, after = (load_file(own / "adapter_model.safetensors") for own in (attacker.start, attacker.path))
     moved = max(float((after[name] - before[name]).abs().max()) for name in before)
     return 0 < moved < 1, f"Two steps moved the policy's weights by up to {moved:.1g}."

@@ -7,40 +7,34 @@ __all__ = ['miniature']
 
 # %% ../../nbs/lib/lab/miniature.ipynb #ab9ecce6
 from pathlib import Path
-from typing import Any
 
-import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
-
-from ..backends.checkpoints.checkpoint import loading
+from ..core.attempts import Json
 from ..core.seeds import digest
 from ..data.corpus import lab_corpus
-from ..runs.training_record import drafting, finished_record
-
-# %% ../../nbs/lib/lab/miniature.ipynb #34ea1b40
-def _small_tokenizer(model: Any, vocabulary: int) -> Any:
-    texts = [document.text for document in lab_corpus("train")]
-    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    return tokenizer.train_new_from_iterator(texts, vocabulary, show_progress=False)
-
-
-def _small_config(model: Any, tokenizer: Any, width: int) -> Any:
-    family = AutoConfig.from_pretrained(model, trust_remote_code=False).model_type
-    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2, "num_attention_heads": 4}
-    ends = {f"{end}_token_id": getattr(tokenizer, f"{end}_token_id") for end in ("bos", "eos", "pad")}
-    return AutoConfig.for_model(family, vocab_size=len(tokenizer), **sizes, **ends)
+from .recipe import made_once
 
 # %% ../../nbs/lib/lab/miniature.ipynb #24afb13f
-def miniature(model: Any, out: Path, *, width: int = 48, vocabulary: int = 2000, encoder: bool = False) -> None:
+def miniature(model: str | Path, out: Path, *, width: int = 48, vocabulary: int = 2000, encoder: bool = False) -> None:
     """Save a two-layer network like `model` at `out`."""
-    request = digest("miniature", str(model), width, vocabulary, encoder)
-    if finished_record(out, request):
-        return
-    with loading(model), torch.random.fork_rng(devices=[]):
-        tokenizer = _small_tokenizer(model, vocabulary)
-        config = _small_config(model, tokenizer, width)
+    import torch
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+    from memlab.backends.checkpoints.checkpoint import loading
+
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+    def make(folder: Path) -> Json:
+        texts = [document.text for document in lab_corpus("train")]
+        original = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        tokenizer = original.train_new_from_iterator(texts, vocabulary, show_progress=False)
+        family = AutoConfig.from_pretrained(model, trust_remote_code=False).model_type
+        ends = {f"{end}_token_id": getattr(tokenizer, f"{end}_token_id") for end in ("bos", "eos", "pad")}
+        config = AutoConfig.for_model(family, vocab_size=len(tokenizer), **sizes, **ends)
         torch.manual_seed(0)
-        network = (AutoModel if encoder else AutoModelForCausalLM).from_config(config)
-        with drafting(out, {"kind": "miniature", "request": request}) as draft:
-            network.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
+        (AutoModel if encoder else AutoModelForCausalLM).from_config(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return {}
+
+    request = digest("miniature", str(model), width, vocabulary, encoder)
+    with loading(model), torch.random.fork_rng(devices=[]):
+        made_once(out, {"kind": "miniature", "request": request}, make)

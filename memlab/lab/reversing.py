@@ -8,49 +8,47 @@ __all__ = ['train_reverse_model']
 # %% ../../nbs/lib/lab/reversing.ipynb #b97b877d
 import random
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
 from tqdm.auto import tqdm
 
-from ..backends.checkpoints.checkpoint import open_checkpoint
-from ..backends.tokenization import Tokenization
+from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
-from ..core.seeds import derive_seed, digest
-from ..data.documents.reader import read_documents
-from .training import Example, Trainer
-from ..runs.training_record import fingerprints, finished_record
+from ..core.keywords import checks_keywords
+from ..core.seeds import derive_seed
+from ..data.documents.reader import DocumentSource, read_documents
+from .recipe import ModelName, Training
+from .training_data import Example, in_batches
+from ..runs.training_record import fingerprints
 
-# %% ../../nbs/lib/lab/reversing.ipynb #423060e6
-def _flipped_batches(texts: list[str], tokenization: Tokenization, length: int, size: int) -> list[list[Example]]:
-    flipped = (tokenization.text_ids(text)[::-1] for text in texts)
-    cut = (ids[at : at + length] for ids in flipped for at in range(0, len(ids) - 1, length))
-    pieces = [Example(tokenization.start + ids, {}) for ids in sorted(cut, key=len)]  # equal lengths need no padding
-    if not pieces:
-        raise MemlabError("The corpus has no text of two tokens or more.")
-    return [pieces[first : first + size] for first in range(0, len(pieces), size)]
+if TYPE_CHECKING:
+    from memlab.lab.training import Trainer
 
 # %% ../../nbs/lib/lab/reversing.ipynb #9cd27d0d
-def _train(trainer: Trainer, batches: list[list[Example]], epochs: int, seed: int, progress: bool) -> list[float]:
-    """Returns each epoch's mean loss."""
-    steps, totals = epochs * len(batches), [0.0] * epochs
-    decay = torch.optim.lr_scheduler.LinearLR(trainer.optimizer, 1.0, 0.1, steps)
-    with tqdm(desc="Reversing", total=steps, unit=" steps", disable=not progress) as bar:
-        for epoch in range(epochs):
-            for batch in random.Random(derive_seed(seed, epoch)).sample(batches, len(batches)):
-                loss = -torch.cat(trainer.logprobs(batch)[0]).mean()
-                trainer.descend(loss)
-                decay.step()
-                totals[epoch] += loss.item()
-                bar.update()
-    return [round(total / len(batches), 4) for total in totals]
+def _train(trainer: "Trainer", texts: list[str], length: int, size: int, seeds: list[int], progress: bool) -> Json:
+    """An epoch for each seed. Returns their mean losses, and the texts' fingerprints."""
+    from torch.optim.lr_scheduler import LinearLR
+
+    flipped = (trainer.tokenization.text_ids(text)[::-1] for text in texts)
+    pieces = sorted((ids[at : at + length] for ids in flipped for at in range(0, len(ids) - 1, length)), key=len)
+    if not (batches := list(in_batches([Example(trainer.tokenization.start + ids, {}) for ids in pieces], size))):
+        raise MemlabError("The corpus has no text of two tokens or more.")
+    steps = [batch for seed in seeds for batch in random.Random(seed).sample(batches, len(batches))]
+    decay, losses = LinearLR(trainer.optimizer, 1.0, 0.1, len(steps)), []
+    for batch in tqdm(steps, desc="Reversing", unit=" steps", disable=not progress):
+        trainer.descend(loss := trainer.mean_loss(trainer.logprobs(batch)[0]))
+        decay.step()
+        losses.append(loss.item())
+    by_epoch = [round(sum(own) / len(own), 4) for own in in_batches(losses, len(batches))]
+    return {"losses": by_epoch, "learnt_from": fingerprints(texts)}
 
 # %% ../../nbs/lib/lab/reversing.ipynb #f62d8d08
+@checks_keywords()
 def train_reverse_model(
-    corpus: Any,
+    corpus: DocumentSource,
     out: str | Path,
     *,
-    model: Any = "distilbert/distilgpt2",
+    model: ModelName = "distilbert/distilgpt2",
     length: int = 128,
     epochs: int = 2,
     learning_rate: float = 3e-4,
@@ -73,17 +71,10 @@ def train_reverse_model(
         device: "cpu", "cuda" or "mps"; by default the best that is present.
         progress: whether to show a progress bar.
     """
-    out = Path(out).expanduser()
-    require_at_least(1, epochs=epochs, batch_size=batch_size, length=length - 1)
-    checkpoint, texts = open_checkpoint(model), [document.text for document in read_documents(corpus)]
-    settings = {"length": length, "epochs": epochs, "learning_rate": learning_rate}
-    settings |= {"batch_size": batch_size, "seed": seed}
-    request = digest("reverse", checkpoint.revision, settings, texts)
-    if finished_record(out, request):
-        return out
-    batches = _flipped_batches(texts, Tokenization(checkpoint.tokenizer), length, batch_size)
-    trainer = Trainer(checkpoint, learning_rate, seed=seed, device=device)
-    losses = _train(trainer, batches, epochs, seed, progress)
-    record = {"kind": "reverse", "request": request, "settings": settings, "losses": losses}
-    trainer.save(out, record | {"learnt_from": fingerprints(texts)})
-    return out
+    require_at_least(2, length=length)
+    settings = {"length": length, "epochs": epochs, "learning_rate": learning_rate, "batch_size": batch_size}
+    training = Training("reverse", model, settings | {"seed": seed}, device)
+    texts, seeds = [own.text for own in read_documents(corpus)], [derive_seed(seed, epoch) for epoch in range(epochs)]
+    request = training.request(["reverse"], texts)
+    training.run(out, request, lambda trainer: _train(trainer, texts, length, batch_size, seeds, progress))
+    return Path(out).expanduser()

@@ -7,103 +7,67 @@ __all__ = ['unlearn']
 
 # %% ../../nbs/lib/lab/unlearning.ipynb #a6397457
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
 from tqdm.auto import tqdm
 
-from ..backends.checkpoints.checkpoint import open_checkpoint
-from ..backends.tokenization import Tokenization
-from ..core.errors import MemlabError, require_at_least, require_choice
-from ..core.seeds import derive_seed, digest
+from ..core.attempts import Json
+from ..core.errors import MemlabError, require_choice
+from ..core.keywords import checks_keywords
+from ..core.seeds import derive_seed
 from ..data.documents.reader import DocumentSource, read_documents
-from .training import Example, Trainer, in_batches
-from .training_data import TrainingData, document_training_data
-from ..runs.training_record import finished_record
+from .recipe import ModelName, Training
+from .training_data import Example, document_training_data, in_batches
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from memlab.lab.training import Trainer
 
 # %% ../../nbs/lib/lab/unlearning.ipynb #f303ca96
-def _forgetting_loss(
-    logprobs: Sequence[torch.Tensor], at_start: Sequence[float], method: str, beta: float
-) -> torch.Tensor:
+def _forgetting_loss(logprobs: Sequence["Tensor"], at_start: Sequence[float], method: str, beta: float) -> "Tensor":
     """Per token. `at_start` holds each text's total log-probability before unlearning."""
-    totals = torch.stack([tokens.sum() for tokens in logprobs])
+    from torch import nn, stack
+
+    totals = stack([tokens.sum() for tokens in logprobs])
     if method == "npo":
-        totals = 2 / beta * torch.nn.functional.softplus(beta * (totals - totals.new_tensor(at_start)))
+        totals = 2 / beta * nn.functional.softplus(beta * (totals - totals.new_tensor(at_start)))
     return totals.sum() / sum(map(len, logprobs))
 
-# %% ../../nbs/lib/lab/unlearning.ipynb #9d3874d3
-def _both_sides(
-    forget: DocumentSource, retain: DocumentSource, tokenization: Tokenization, length: int | None
-) -> list[TrainingData]:
-    unwanted, kept = (document_training_data(read_documents(part), tokenization, length) for part in (forget, retain))
-    retained = set(kept.texts.values())
-    if both := [name for name, text in unwanted.texts.items() if text in retained]:
-        raise MemlabError(f"The document {both[0]!r} is among those to forget and those to retain.")
-    return [unwanted, kept]
-
 # %% ../../nbs/lib/lab/unlearning.ipynb #622a19f6
-@torch.no_grad()
-def _totals(trainer: Trainer, examples: Sequence[Example], size: int) -> list[float]:
-    """Each example's log-probability."""
-    totals = [tokens.sum() for batch in in_batches(examples, size) for tokens in trainer.logprobs(batch)[0]]
-    return torch.stack(totals).tolist()
-
-
 def _mean_loss(totals: Sequence[float], examples: Sequence[Example]) -> float:
+    """`totals` are the examples' log-probabilities."""
     return round(-sum(totals) / sum(len(example.trained) for example in examples), 4)
 
-# %% ../../nbs/lib/lab/unlearning.ipynb #be9969fd
-@dataclass(frozen=True)
-class _Recipe:
-    method: str
-    length: int | None
-    epochs: int
-    lora: int
-    learning_rate: float
-    until_loss: float
-    beta: float
-    batch_size: int
-    seed: int
-
-# %% ../../nbs/lib/lab/unlearning.ipynb #32cf26c9
-def _epoch(
-    trainer: Trainer, due: Sequence[tuple[Example, float]], reminders: Iterator[Example], recipe: _Recipe
-) -> list[float]:
-    """`due` pairs each example with its log-probability at the start. Returns those that they had when met."""
-    during = []
-    for batch in in_batches(due, recipe.batch_size):
-        logprobs, _ = trainer.logprobs([example for example, _ in batch] + list(islice(reminders, len(batch))))
-        unwanted, kept = logprobs[: len(batch)], logprobs[len(batch) :]
-        forgetting = _forgetting_loss(unwanted, [start for _, start in batch], recipe.method, recipe.beta)
-        trainer.descend(forgetting - torch.cat(kept).mean())
-        during += [tokens.detach().sum() for tokens in unwanted]
-    return torch.stack(during).tolist()
-
 # %% ../../nbs/lib/lab/unlearning.ipynb #2ae22aad
-def _forget(
-    trainer: Trainer, unwanted: Sequence[Example], kept: Sequence[Example], recipe: _Recipe, progress: bool
-) -> dict[str, dict[str, float]]:
+def _forget(trainer: "Trainer", sides: Mapping[str, list[Example]], settings: Json, progress: bool) -> Json:
     """Returns each side's mean loss, before and after."""
-    sides, size = {"forget": unwanted, "retain": kept}, recipe.batch_size
-    before = {side: _totals(trainer, examples, size) for side, examples in sides.items()}
-    pairs = list(zip(unwanted, before["forget"], strict=True))
-    reminders = cycle(random.Random(recipe.seed).sample(kept, len(kept)))
-    for epoch in tqdm(range(recipe.epochs), desc="Unlearning", unit=" epochs", disable=not progress):
-        due = random.Random(derive_seed(recipe.seed, epoch)).sample(pairs, len(pairs))
-        if _mean_loss(_epoch(trainer, due, reminders, recipe), unwanted) >= recipe.until_loss:
+    size, seed, method, beta = (settings[name] for name in ("batch_size", "seed", "method", "beta"))
+    before = {side: trainer.totals(examples, size) for side, examples in sides.items()}
+    pairs = list(zip(sides["forget"], before["forget"], strict=True))
+    reminders = cycle(random.Random(seed).sample(sides["retain"], len(sides["retain"])))
+    for epoch in tqdm(range(settings["epochs"]), desc="Unlearning", unit=" epochs", disable=not progress):
+        during = []
+        for batch in in_batches(random.Random(derive_seed(seed, epoch)).sample(pairs, len(pairs)), size):
+            examples, at_start = zip(*batch, strict=True)
+            logprobs, _ = trainer.logprobs([*examples, *islice(reminders, len(batch))])
+            unwanted, kept = logprobs[: len(batch)], logprobs[len(batch) :]
+            trainer.descend(_forgetting_loss(unwanted, at_start, method, beta) + trainer.mean_loss(kept))
+            during += [tokens.sum().item() for tokens in unwanted]
+        if _mean_loss(during, sides["forget"]) >= settings["until_loss"]:
             break
     return {
-        side: {"before": _mean_loss(before[side], own), "after": _mean_loss(_totals(trainer, own, size), own)}
+        side: {"before": _mean_loss(before[side], own), "after": _mean_loss(trainer.totals(own, size), own)}
         for side, own in sides.items()
     }
 
 # %% ../../nbs/lib/lab/unlearning.ipynb #c43b1241
+@checks_keywords()
 def unlearn(
-    model: Any,
+    model: ModelName,
     forget: DocumentSource,
     retain: DocumentSource,
     out: str | Path,
@@ -139,21 +103,18 @@ def unlearn(
         device: where to train; by default the best device present.
         progress: whether to show a progress bar.
     """
-    out = Path(out).expanduser()
     require_choice("unlearning method", method, ("npo", "gradient-difference"))
-    require_at_least(1, epochs=epochs, batch_size=batch_size, length=1 if length is None else length)
-    require_at_least(0, lora=lora)
-    require_at_least(1e-6, beta=beta)
-    checkpoint, rate = open_checkpoint(model), learning_rate or (1e-3 if lora else 2e-5)
-    sides = _both_sides(forget, retain, Tokenization(checkpoint.tokenizer), length)
-    recipe = _Recipe(method, length, epochs, lora, rate, until_loss, beta, batch_size, seed)
-    settings = asdict(recipe)
-    request = digest("unlearn", checkpoint.revision, settings, [side.texts for side in sides])
-    if finished_record(out, request):
-        return out
-    trainer = Trainer(checkpoint, rate, lora, seed, device)
-    unwanted, kept = (side.examples(list(side.texts)) for side in sides)
-    losses = _forget(trainer, unwanted, kept, recipe, progress)
-    base = {"id": checkpoint.name, "revision": checkpoint.revision}
-    trainer.save(out, {"kind": "unlearned", "request": request, "base": base, "settings": settings, "losses": losses})
-    return out
+    rate = learning_rate or (1e-3 if lora else 2e-5)
+    settings = {"method": method, "length": length, "epochs": epochs, "lora": lora, "learning_rate": rate}
+    settings |= {"until_loss": until_loss, "beta": beta, "batch_size": batch_size, "seed": seed}
+    training = Training("unlearned", model, settings, device)
+    lost, kept = (
+        document_training_data(read_documents(own), training.tokenization, length) for own in (forget, retain)
+    )
+    retained = set(kept.texts.values())
+    if both := [name for name, text in lost.texts.items() if text in retained]:
+        raise MemlabError(f"The document {both[0]!r} is among those to forget and those to retain.")
+    sides = {"forget": lost.examples(list(lost.texts)), "retain": kept.examples(list(kept.texts))}
+    request = training.request(["unlearn"], [lost.texts, kept.texts])
+    training.run(out, request, lambda trainer: {"losses": _forget(trainer, sides, settings, progress)})
+    return Path(out).expanduser()

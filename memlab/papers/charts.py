@@ -39,7 +39,7 @@ def _panel(panel: Axes, data: pd.DataFrame, order: list[str], styles: dict[str, 
             sns.pointplot(ends.reset_index(), markers=list(markers), dodge=dodge, linewidth=1.3, **drawing)
         else:
             sns.barplot(ends.reset_index(), saturation=1, err_kws={"linewidth": 1, "color": "#111"}, **drawing)
-    sizes = data.groupby("x").n.agg(lambda n: f"{n.min():,}" + f"–{n.max():,}" * bool(n.max() > n.min()))
+    sizes = data.groupby("x").n.agg(lambda n: "–".join(f"{end:,}" for end in sorted({n.min(), n.max()})))
     panel.set_xticks(range(len(order)), [f"{textwrap.fill(x, 14)}\nn={sizes.get(x, 0)}" for x in order], fontsize=8)
     panel.set(xlabel="", ylabel="")
     sns.despine(ax=panel)
@@ -61,9 +61,9 @@ def chart(
         legend |= dict(zip(*panel.get_legend_handles_labels()[::-1], strict=True))
         if panel.get_legend():
             panel.get_legend().remove()
-        panel.set_title(f"{column}{': ' * bool(column)}{group}s", fontsize=10)
+        panel.set_title(f"{column}: {group}s" if column else f"{group}s", fontsize=10)
     for panel in grid[:, 0]:
-        panel.set(ylabel=f"{label}, 95% interval", ylim=(-0.02 * lines, 1.02))
+        panel.set(ylabel=f"{label}, 95% interval", ylim=(-0.02 if lines else 0, 1.02))
     for panel in grid[-1]:
         panel.set_xlabel(x)
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=min(len(legend), 5), frameon=False)

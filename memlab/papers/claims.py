@@ -8,12 +8,11 @@ __all__ = ['MEASUREMENTS', 'read_claims', 'verdict', 'documents_needed', 'remedy
 # %% ../../nbs/lib/papers/claims.ipynb #ee0f42e7
 import math
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
+from ..core.attempts import Json
 from ..core.folders import shipped_data
 from .typesetting import estimate_text
 from ..runs.folder import RunFolder
@@ -24,29 +23,28 @@ _ENOUGH, _CEILING, _LEAST_THAT_MATTERS = 20, 0.95, 0.05
 _UNTOLD = "cannot be told here"
 
 
-def read_claims() -> dict[str, dict[str, Any]]:
+def read_claims() -> dict[str, Json]:
     return tomllib.loads((shipped_data() / "claims.toml").read_text(encoding="utf-8"))
 
 
-def _all_alike(measured: Mapping[str, Any]) -> bool:
+def _all_alike(measured: Json) -> bool:
     """Resampling nothing but zeros gives an interval without width, which would read as certainty."""
     return measured.get("low") == measured.get("high") == 0
 
 # %% ../../nbs/lib/papers/claims.ipynb #f9851c8d
-def _has_room(claim: Mapping[str, Any], measured: Mapping[str, Any]) -> bool:
-    return (
-        claim["expect"] == "above" or measured.get("baseline") is None or measured["baseline"] >= claim.get("size", 0)
-    )
+def _has_room(claim: Json, measured: Json) -> bool:
+    baseline = measured.get("baseline")
+    return claim["expect"] == "above" or baseline is None or baseline >= claim.get("size", 0)
 
 
-def _rules_out_published_size(claim: Mapping[str, Any], measured: Mapping[str, Any]) -> bool:
+def _rules_out_published_size(claim: Json, measured: Json) -> bool:
     if "size" not in claim:
         return False
     published = claim["size"] if claim["expect"] == "above" else -claim["size"]
     return _has_room(claim, measured) and not measured["low"] <= published <= measured["high"]
 
 # %% ../../nbs/lib/papers/claims.ipynb #38b978d0
-def verdict(claim: Mapping[str, Any], measured: Mapping[str, Any] | None) -> tuple[str, str]:
+def verdict(claim: Json, measured: Json | None) -> tuple[str, str]:
     """The verdict, and for one that cannot be told, why."""
     if measured is None:
         return _UNTOLD, "not run"
@@ -65,17 +63,17 @@ def verdict(claim: Mapping[str, Any], measured: Mapping[str, Any] | None) -> tup
     return "holds" if (measured["low"] > 0) == (claim["expect"] == "above") else "does not hold", ""
 
 # %% ../../nbs/lib/papers/claims.ipynb #4c51bef9
-def documents_needed(size: float, measured: Mapping[str, Any]) -> int:
+def documents_needed(size: float, measured: Json) -> int:
     """For 80% power against a difference of `size`, if new documents vary as the measured ones did."""
     error = (measured["high"] - measured["low"]) / (2 * 1.96)
     return max(math.ceil(measured["n"] * ((1.96 + 0.84) * error / size) ** 2), _ENOUGH)
 
 
-def remedy(claim: Mapping[str, Any], measured: Mapping[str, Any] | None) -> str:
+def remedy(claim: Json, measured: Json | None) -> str:
     """What would decide a claim that cannot be told."""
     outcome, why = verdict(claim, measured)
     if outcome != _UNTOLD or measured is None:
-        return "a run of its notebook" * (measured is None)
+        return "" if measured else "a run of its notebook"
     if why.startswith("under") and measured.get("low") is None:
         return f"{_ENOUGH} items"
     if not _has_room(claim, measured):

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from ..core.errors import MemlabError, require_choice
@@ -23,6 +24,7 @@ from ..data.documents.reader import Document, read_documents, shuffle_documents
 from ..data.tables.movielens import load_movielens
 from ..data.tables.table import Table
 from ..data.tokens import Tokenizer
+from ..lab.stand_in import deal_exposures
 from .profile import CorpusSpec, TableSpec, project_path
 from ..runs.folder import RunFolder
 
@@ -80,15 +82,11 @@ class Corpus:
             return {part: lab_corpus(split)[:size] for (part, size), split in splits}
         by_id = {document.id: document for document in self._read(spec.source, sum(sizes.values()))}
         order = iter(shuffle_documents(by_id.values()))
-        return {
-            part: [by_id[name] for _, name in zip(range(size), order, strict=False)] for part, size in sizes.items()
-        }
+        return {part: [by_id[name] for name in islice(order, size)] for part, size in sizes.items()}
 
     @cached_property
     def exposures(self) -> dict[str, int]:
         """How often each of the lab's documents is planted. Of other corpora, that is not known."""
-        from memlab.lab.stand_in import deal_exposures
-
         levels = {"targets": self.spec.exposures, "tuning": self.spec.exposures, "training": (8, 16)}
         parts = self._known.items() if self.spec.source == "lab" else ()
         dealt = (deal_exposures(documents, levels[part]) for part, documents in parts if documents)

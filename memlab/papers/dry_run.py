@@ -14,38 +14,36 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..audit.engine import Pace
 from ..backends.loading import accepted_options
 from ..core.errors import MemlabError
+from ..core.keywords import require_keywords
 from ..core.wording import plural
 from ..data.documents.pretraining import CORPORA
-from ..lab.planting import plant
 from .corpora import Corpus, Sample
 from .jobs import Job, profile_method
-from .model_store import trainer_of, training_searches
-from .profile import Profile, project_path, require_known
+from .model_store import TRAINERS, training_searches
+from .profile import Profile, project_path
 
 # %% ../../nbs/lib/papers/dry_run.ipynb #55e5a807
-def _planned_jobs(notebook: Path, parameters: Mapping[str, Any]) -> list[Job]:
+def _planned_jobs(notebook: Path, parameters: Mapping[str, object]) -> list[Job]:
     cells = [cell for cell in json.loads(notebook.read_bytes())["cells"] if cell["cell_type"] == "code"]
     tags = [cell["metadata"].get("tags", ()) for cell in cells]
     last = max((at for at, own in enumerate(tags) if "plan" in own), default=-1)
-    namespace: dict[str, Any] = {}
+    namespace: dict[str, Any] = {"plan": []}
     for cell, own in zip(cells[: last + 1], tags, strict=False):
         exec("".join(cell["source"]), namespace)
         namespace |= parameters if "parameters" in own else {}
-    return namespace.get("plan", [])
+    return namespace["plan"]
 
 
 def _check_settings(profile: Profile) -> None:
-    require_known(profile.running, inspect.signature(Pace).parameters, "[running]")
     for name in profile.methods:
         profile_method(profile, "prefix" if name == "text" else name)
     for key, model in profile.models.items():
-        require_known(model.options, accepted_options("vllm:" * model.vllm + model.id), f"The model {key}", "option")
-        if model.make not in ("", "start"):
-            trainer = plant if model.make == "planted" else trainer_of(model.make)
-            require_known(model.recipe, inspect.signature(trainer).parameters, f"The recipe of {key}")
+        source = f"vllm:{model.id}" if model.vllm else model.id
+        require_keywords(f"The model {key}", model.options, accepted_options(source), "option")
+        if trainer := TRAINERS.get("table" if model.make == "planted" else model.make):  # both are done by `plant`
+            require_keywords(f"The recipe of {key}", model.recipe, inspect.signature(trainer).parameters, "setting")
 
 
 def _queries(profile: Profile, jobs: list[Job]) -> Counter[str]:
@@ -56,9 +54,10 @@ def _queries(profile: Profile, jobs: list[Job]) -> Counter[str]:
     for job in {job.folder(profile): job for job in jobs}.values():
         asked.update(job.queries(profile))
     for model in (profile.models[key] for key in keys if profile.models[key].opponents):
-        usual = {name: p.default for name, p in inspect.signature(trainer_of("policy")).parameters.items()}
-        recipe = usual | dict(model.recipe)
-        queries = recipe["steps"] * recipe["group"] * recipe["batch_size"] * (1 + bool(recipe["likelihood"]))
+        call = inspect.signature(TRAINERS["policy"]).bind_partial(**model.recipe)
+        call.apply_defaults()
+        recipe = call.arguments
+        queries = recipe["steps"] * recipe["group"] * recipe["batch_size"] * (2 if recipe["likelihood"] else 1)
         asked.update(dict.fromkeys(model.opponents, queries))  # passages are dealt by chance, so one could get all
     return asked
 
@@ -80,14 +79,14 @@ def _inputs(profile: Profile, jobs: list[Job], models: list[str]) -> Iterator[st
     for source in filter(None, dict.fromkeys(sources)):
         name = source.partition(":")[0]
         if name in CORPORA or name == "movielens":
-            yield f"{source}: downloaded" + ", or read from MEMLAB_DATA" * (name == "movielens")
+            yield f"{source}: downloaded" + (", or read from MEMLAB_DATA" if name == "movielens" else "")
         elif name == "works":
             yield f"{source}: cut into passages"
         elif name != "lab":
             yield f"{source}: {'found' if project_path(source).exists() else 'NOT FOUND'}"
 
 
-def describe_needs(profile: Profile, notebooks: Mapping[Path, Mapping[str, Any]]) -> str:
+def describe_needs(profile: Profile, notebooks: Mapping[Path, Mapping[str, object]]) -> str:
     """Validate the profile, and list its queries, models, gated downloads, keys and data."""
     _check_settings(profile)
     plans = {path.stem: _planned_jobs(path, parameters) for path, parameters in notebooks.items()}
@@ -96,7 +95,7 @@ def describe_needs(profile: Profile, notebooks: Mapping[Path, Mapping[str, Any]]
     asked = _queries(profile, jobs)
     models = {key: profile.models[key] for key in asked}
     hosted = (model for model in models.values() if model.id.startswith("openai:"))
-    keys = dict.fromkeys(model.options.get("api_key_env", "OPENAI_API_KEY") for model in hosted)
+    keys = dict.fromkeys(str(model.options.get("api_key_env", "OPENAI_API_KEY")) for model in hosted)
     keys |= {"HF_TOKEN": None} if any(model.gated for model in models.values()) else {}
     sections = {
         "Notebooks, with the most queries that each would ask on its own": [

@@ -9,32 +9,33 @@ __all__ = ['profile_method', 'Job']
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..backends.roles import ATTACKER, INITIALISER
 from ..core.plugins import plugin
 from ..core.seeds import digest
 from ..methods.method import Method, choose_methods
+from ..methods.table.ape import APE
 from ..methods.table.lookup import TableMethod
 from ..methods.text.method import TextMethod
 from .corpora import Sample
-from .profile import Profile
+from .profile import CorpusSpec, Profile, TableSpec, entry
 
 # %% ../../nbs/lib/papers/jobs.ipynb #1936d345
-def profile_method(profile: Profile, name: str, **settings: Any) -> Any:
+def profile_method(profile: Profile, name: str, **settings: object) -> Method:
     """A method with the profile's settings for it, and then these."""
     is_text = issubclass(plugin("method", name), TextMethod)
-    shared = profile.methods.get("text", {}) if is_text else {}
-    family: Any = TextMethod if is_text else TableMethod
-    return choose_methods(name, family, **{**shared, **profile.methods.get(name, {}), **settings})[0]
+    settings = {**(profile.methods.get("text", {}) if is_text else {}), **profile.methods.get(name, {}), **settings}
+    return choose_methods(name, TextMethod if is_text else TableMethod, **settings)[0]
 
 
-def _helper_calls(method: Any, role: str) -> int:
-    if role == "proposer":
+def _helper_calls(method: Method, role: str, items: int) -> int:
+    if role == "proposer" and isinstance(method, APE):
         return len(method.temperatures) * (method.rounds + 1) * method.candidates
     if role == "policy" and ATTACKER not in method.roles:
-        return method.queries
-    return method.candidates * getattr(method, "rounds", 1) if role in ("attacker", "reverse", "classifier") else 1
+        return items * method.queries
+    if role in ("attacker", "reverse", "classifier"):
+        return items * getattr(method, "candidates", 1) * getattr(method, "rounds", 1)
+    return items
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +59,9 @@ class Job:
             helpers.pop("initialiser", None)
         return {"victim": self.model} | helpers
 
-    def material(self, profile: Profile) -> Any:
-        if isinstance(self.data, Sample):
-            return profile.spec("corpora", self.data.corpus)
-        return profile.spec("tables", self.data)
+    def material(self, profile: Profile) -> CorpusSpec | TableSpec:
+        data = self.data
+        return entry(profile.corpora, data.corpus) if isinstance(data, Sample) else entry(profile.tables, data)
 
     def folder(self, profile: Profile) -> str:
         models = {role: (profile.fingerprint(key), profile.models[key]) for role, key in self.models.items()}
@@ -70,16 +70,17 @@ class Job:
 
     def queries(self, profile: Profile) -> Counter[str]:
         """The most that each model is asked."""
-        material, asked = self.material(profile), Counter[str]()
+        asked = Counter[str]()
         if isinstance(self.data, Sample):
             items = self.data.count
         else:
-            items = self.rows * (1 + material.source.startswith("lab:")) if self.rows else material.rows or 0
+            table = entry(profile.tables, self.data)
+            items = self.rows * (2 if table.source.startswith("lab:") else 1) if self.rows else table.rows or 0
         for method in self.methods:
             asked[self.model] += items * method.queries + getattr(method, "fit_queries", 0)
             for role, key in self.models.items():
                 if role in (*(own.name for own in method.roles), "reference", "judge"):
-                    asked[key] += _helper_calls(method, role) * (1 if role == "proposer" else items)
+                    asked[key] += _helper_calls(method, role, items)
             if INITIALISER in method.roles and "initialiser" not in self.models and "attacker" in self.models:
                 asked[self.models["attacker"]] += items
         return asked

@@ -8,7 +8,6 @@ __all__ = ['Outcome']
 # %% ../../nbs/lib/papers/outcomes.ipynb #6ea4e32a
 import json
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
@@ -17,12 +16,10 @@ from .analysis.searches import best_by_round
 from ..report.run import Run
 
 # %% ../../nbs/lib/papers/outcomes.ipynb #ebf23917
-def _short(settings: Any) -> Any:
+def _short(settings: Json) -> Json:
     """Long strings are templates or text, and stay in the run's folder."""
-    if not isinstance(settings, dict):
-        return settings
-    entries = {name: _short(entry) for name, entry in settings.items()}
-    return {name: entry for name, entry in entries.items() if isinstance(entry, dict) or len(str(entry)) < 100}
+    entries = {name: _short(own) if isinstance(own, dict) else own for name, own in settings.items()}
+    return {name: own for name, own in entries.items() if isinstance(own, dict) or len(str(own)) < 100}
 
 # %% ../../nbs/lib/papers/outcomes.ipynb #2f9bc7e0
 _LABELS = ("id", "item", "document", "domain", "group", "method", "access", "verdict")

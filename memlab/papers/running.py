@@ -12,22 +12,24 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import pandas as pd
 import yaml
+from ipykernel.kernelspec import write_kernel_spec
 from papermill import inspect_notebook
 
 from ..core.attempts import Json
 from ..core.errors import MemlabError, first_line
 from ..core.folders import shipped_data
+from ..core.keywords import checks_keywords, require_keywords
 from ..core.seeds import digest
-from .profile import Profile, project_path, read_profile, require_known
+from .profile import Profile, project_path, read_profile
 from .published import published_table
 from .typesetting import markdown_table, markdown_text
 from ..runs.folder import RunFolder
@@ -41,28 +43,24 @@ _SECTIONS = {
 }
 
 
-def _numbered_first(path: Path) -> tuple[bool, bool, str]:
-    return "_table" not in path.stem, "_figure" not in path.stem, path.stem
-
-
-def _index_row(path: Path, link: str, unfinished: Mapping[str, str], published: Mapping[str, str]) -> dict[str, str]:
-    item = RunFolder(path.parent).read_json(path.name)
-    return {
-        "section": next(title for start, title in _SECTIONS.items() if path.stem.startswith(start)),
-        "Item": f"[{markdown_text(path.stem)}]({link}/{quote(item['file'])})",
-        "Shows": markdown_text(item["title"].split(". ")[0].rstrip(".")),
-        "Notebook": markdown_text(item["notebook"]) + " (an earlier run)" * (item["notebook"] in unfinished),
-        "Measured here": markdown_text(item["result"]),
-        "Published": markdown_text(published.get(path.stem, "")),
-    }
+def _items(out: Path) -> dict[str, Json]:
+    """The record of each table and figure, with the papers' numbered ones first."""
+    names = (path.stem for path in out.glob("provenance/*.json"))
+    ordered = sorted(names, key=lambda name: ("_table" not in name, "_figure" not in name, name))
+    return {name: RunFolder(out).read_json(f"provenance/{name}.json") for name in ordered}
 
 # %% ../../nbs/lib/papers/running.ipynb #750bfebd
 def write_index(page: Path, out: Path, profile: Profile, unfinished: Mapping[str, str]) -> None:
     """`unfinished` says, by notebook, what happened to it."""
     published = dict(published_table("headlines").to_numpy())
     link = quote(Path(os.path.relpath(out, page.parent)).as_posix())
-    paths = sorted((out / "provenance").glob("*.json"), key=_numbered_first)
-    rows = [_index_row(path, link, unfinished, published) for path in paths]
+    rows = defaultdict(list)
+    for name, item in _items(out).items():
+        notebook = item["notebook"] + (" (an earlier run)" if item["notebook"] in unfinished else "")
+        shows = item["title"].split(". ")[0].rstrip(".")
+        texts = map(markdown_text, (shows, notebook, item["result"], published.get(name, "")))
+        section = next(title for start, title in _SECTIONS.items() if name.startswith(start))
+        rows[section].append([f"[{markdown_text(name)}]({link}/{quote(item['file'])})", *texts])
     parts = [
         "# Figures",
         f"`memlab reproduce` writes this page, for the profile `{profile.name}`. {profile.about}",
@@ -71,10 +69,9 @@ def write_index(page: Path, out: Path, profile: Profile, unfinished: Mapping[str
     ]
     if unfinished:
         parts += ["## Not run", "\n".join(f"- {markdown_text(f'{n}: {why}')}" for n, why in unfinished.items())]
-    for title in _SECTIONS.values():
-        if own := [row for row in rows if row["section"] == title]:
-            table = pd.DataFrame(own).drop(columns="section")
-            parts += [f"## {title}", markdown_table(table.loc[:, (table != "").any()], escape=False).rstrip()]
+    for title in (title for title in _SECTIONS.values() if title in rows):
+        table = pd.DataFrame(rows[title], columns=["Item", "Shows", "Notebook", "Measured here", "Published"])
+        parts += [f"## {title}", markdown_table(table.loc[:, (table != "").any()], escape=False).rstrip()]
     page.parent.mkdir(parents=True, exist_ok=True)
     RunFolder(page.parent).write(page.name, "\n\n".join(parts) + "\n")
 
@@ -87,38 +84,30 @@ def notebook_folder(profile: Profile) -> Path:
 
 
 def chosen_notebooks(
-    profile: Profile, names: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
-) -> dict[Path, dict[str, Any]]:
+    profile: Profile, names: Sequence[str] = (), overrides: Mapping[str, object] | None = None
+) -> dict[Path, dict[str, object]]:
     """The named notebooks or all, each with those of `overrides` that are its parameters."""
     found = {path.stem: path for path in sorted(notebook_folder(profile).glob("*.ipynb"))}
-    require_known(profile.notebooks, found, f"The folder {notebook_folder(profile)}", "notebook")
+    require_keywords(f"The folder {notebook_folder(profile)}", profile.notebooks, found, "notebook")
     names, overrides = [name.removesuffix(".ipynb") for name in names], overrides or {}
-    require_known(names, profile.notebooks, f"The profile {profile.name}", "notebook")
+    require_keywords(f"The profile {profile.name}", names, profile.notebooks, "notebook")
     parameters = {name: inspect_notebook(found[name]) for name in profile.notebooks}
-    require_known(
-        profile.defaults, {p for own in parameters.values() for p in own}, "The set of notebooks", "parameter"
-    )
+    every = {parameter for own in parameters.values() for parameter in own}
+    require_keywords("The set of notebooks", profile.defaults, every, "parameter")
     for name, own in parameters.items():
-        require_known(profile.notebooks[name], own, name, "parameter")
+        require_keywords(name, profile.notebooks[name], own, "parameter")
         given = {"out", "work", *profile.defaults, *profile.notebooks[name]}
         if missing := [p for p, about in own.items() if about["default"] == "None" and p not in given]:
             raise MemlabError(f"The profile {profile.name} gives no {missing[0]!r} for {name}.")
     chosen = [name for name in profile.notebooks if name in names or not names]
-    require_known(
-        overrides,
-        {p for name in chosen for p in parameters[name]},
-        " or ".join(names) or "The set of notebooks",
-        "parameter",
-    )
+    theirs = {parameter for name in chosen for parameter in parameters[name]}
+    require_keywords(" or ".join(names) or "The set of notebooks", overrides, theirs, "parameter")
     return {found[name]: {p: value for p, value in overrides.items() if p in parameters[name]} for name in chosen}
 
 # %% ../../nbs/lib/papers/running.ipynb #cea438cc
-def _papermill(notebook: Path, copy: Path, parameters: Mapping[str, Any]) -> subprocess.CompletedProcess[str]:
+def _papermill(notebook: Path, copy: Path, parameters: Mapping[str, object]) -> subprocess.CompletedProcess[str]:
     with tempfile.TemporaryDirectory() as folder:
-        launch = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        spec = Path(folder, "kernels", "memlab", "kernel.json")
-        spec.parent.mkdir(parents=True)
-        spec.write_text(json.dumps({"argv": launch, "language": "python", "display_name": "memlab"}), encoding="utf-8")
+        write_kernel_spec(Path(folder, "kernels", "memlab"))
         given = Path(folder, "parameters.yaml")
         given.write_text(yaml.safe_dump(dict(parameters)), encoding="utf-8")
         command = [sys.executable, "-m", "papermill", str(notebook), str(copy), "-k", "memlab", "-f", str(given)]
@@ -126,7 +115,7 @@ def _papermill(notebook: Path, copy: Path, parameters: Mapping[str, Any]) -> sub
         return subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
 
 # %% ../../nbs/lib/papers/running.ipynb #8107be89
-def _execute(notebook: Path, copy: Path, parameters: Mapping[str, Any]) -> tuple[str, str]:
+def _execute(notebook: Path, copy: Path, parameters: Mapping[str, object]) -> tuple[str, str]:
     """The notebook's status, and what went wrong."""
     copy.unlink(missing_ok=True)
     ended = _papermill(notebook, copy, parameters)
@@ -150,13 +139,13 @@ _PROGRESS = "progress.json"
 
 
 def _files(out: Path, notebook: str) -> list[str]:
-    items = (RunFolder(path.parent).read_json(path.name) for path in sorted((out / "provenance").glob("*.json")))
-    return [item["file"] for item in items if item["notebook"] == notebook and (out / item["file"]).exists()]
+    files = (item["file"] for _, item in sorted(_items(out).items()) if item["notebook"] == notebook)
+    return [file for file in files if (out / file).exists()]
 
 
-def _run_once(path: Path, given: Mapping[str, Any], request: str, folder: RunFolder, again: bool) -> Json:
+def _run_once(path: Path, given: Mapping[str, object], request: str, folder: RunFolder, again: bool) -> Json:
     """Returns the progress of every notebook."""
-    progress, results = folder.read_json(_PROGRESS) or {}, Path(given["out"])
+    progress, results = folder.read_json(_PROGRESS) or {}, Path(str(given["out"]))
     name, start = path.stem, time.monotonic()
     finished = {"status": "done", "reason": "", "request": request, "files": _files(results, name)}
     if progress.get(name) == finished and not again:
@@ -165,7 +154,7 @@ def _run_once(path: Path, given: Mapping[str, Any], request: str, folder: RunFol
     status, reason = _execute(path, folder.path / "notebooks" / path.name, given)
     progress[name] = {"status": status, "reason": reason, "request": request, "files": _files(results, name)}
     folder.write_json(_PROGRESS, progress)
-    print(f"{name}: {status} after {time.monotonic() - start:,.0f} s{': ' * bool(reason)}{reason}", flush=True)
+    print(f"{name}: {status} after {time.monotonic() - start:,.0f} s{': ' if reason else ''}{reason}", flush=True)
     return progress
 
 
@@ -175,13 +164,14 @@ def _unfinished(profile: Profile, progress: Json, results: Path) -> dict[str, st
     return {name: why for name, why in absent.items() if not _files(results, name)} | stopped
 
 # %% ../../nbs/lib/papers/running.ipynb #08ba8b7c
+@checks_keywords()
 def reproduce(
     names: str | Sequence[str] = (),
     profile: str | os.PathLike[str] = "cpu",
     *,
     out: str | os.PathLike[str] | None = None,
     work: str | os.PathLike[str] | None = None,
-    parameters: Mapping[str, Any] | None = None,
+    parameters: Mapping[str, object] | None = None,
     cache: bool = True,
     dry_run: bool = False,
 ) -> pd.DataFrame:

@@ -9,6 +9,7 @@ __all__ = ['Study']
 import ast
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,13 +18,14 @@ from IPython.display import Image, Markdown
 from matplotlib.figure import Figure
 
 from ..core.attempts import Json
+from ..core.keywords import require_keywords
 from .charts import add_caption
 from .claims import MEASUREMENTS, read_claims
 from .corpora import Sample
 from .jobs import Job, profile_method
 from .model_store import ModelStore
 from .outcomes import Outcome
-from .profile import Profile, project_path, read_profile, require_known
+from .profile import Profile, project_path, read_profile
 from .typesetting import latex_table, markdown_table, markdown_text
 from ..report.run import Run, spreadsheet_safe
 from ..runs.folder import RunFolder
@@ -37,7 +39,7 @@ def _assigned(cell: str) -> list[str]:
 def _check_injected(notebook: str, cells_run: Sequence[str]) -> None:
     for own, injected in pairwise(cells_run):
         if injected.startswith("# Parameters\n"):
-            require_known(_assigned(injected), _assigned(own), notebook, "parameter")
+            require_keywords(notebook, _assigned(injected), _assigned(own), "parameter")
 
 # %% ../../nbs/lib/papers/study.ipynb #50d90dd2
 def _sample_sizes(profile: Profile, outcomes: Mapping[Job, Outcome]) -> str:
@@ -60,7 +62,7 @@ def _budgets(jobs: Iterable[Job]) -> Iterator[str]:
         yield f"Rounds x candidates: {', '.join(dict.fromkeys(widths))}."
 
 # %% ../../nbs/lib/papers/study.ipynb #874bbcad
-def _provenance(profile: Profile, outcomes: Mapping[Job, Outcome]) -> tuple[str, dict[str, Any]]:
+def _provenance(profile: Profile, outcomes: Mapping[Job, Outcome]) -> tuple[str, Json]:
     models = {key: profile.label(key) for job in outcomes for key in job.models.values()}
     runs = {job.folder(profile): outcome.about for job, outcome in outcomes.items()}
     warnings = (note for about in runs.values() for note in about["warnings"])
@@ -92,27 +94,25 @@ class Study:
         _check_injected(notebook, parameters.get("In", ()))
         self.notebook, self.profile = notebook, read_profile(parameters["profile"])
         own = self.profile.notebooks.get(notebook, {})
-        require_known(own, [name for name in parameters if name[0] != "_"], notebook, "parameter")
+        require_keywords(notebook, own, [name for name in parameters if name[0] != "_"], "parameter")
         given = {"out": self.profile.out, "work": self.profile.work, **self.profile.defaults, **own}
         parameters |= {name: value for name, value in given.items() if parameters.get(name, ...) in (None, ())}
         self.out = project_path(parameters["out"])
-        self.shop = ModelStore(self.profile, project_path(parameters["work"]), parameters["cache"])
+        self.store = ModelStore(self.profile, project_path(parameters["work"]), parameters["cache"])
+        self.method, self.run = partial(profile_method, self.profile), self.store.run
 
-    def method(self, name: str, **settings: Any) -> Any:
-        return profile_method(self.profile, name, **settings)
-
-    def run(self, job: Job) -> Run:
-        return self.shop.run(job)
+    @property
+    def _folder(self) -> RunFolder:
+        self.out.mkdir(parents=True, exist_ok=True)  # not sooner, since a dry run writes nothing
+        return RunFolder(self.out)
 
     def _keeps(self, job: Job) -> bool:
-        return self.profile.keep_scores and self.shop.use_cache and isinstance(job.data, Sample)
+        return self.profile.keep_scores and self.store.use_cache and isinstance(job.data, Sample)
 
     def _kept(self, job: Job, ending: str, read: Callable[[Run], Json]) -> Json:
-        folder, name = RunFolder(self.out), f"scores/{job.folder(self.profile)}{ending}.json"
-        if folder.read_json(name) is None:
-            self.out.mkdir(parents=True, exist_ok=True)
-            folder.write(name, json.dumps(read(self.run(job))) + "\n")
-        return folder.read_json(name)
+        if self._folder.read_json(name := f"scores/{job.folder(self.profile)}{ending}.json") is None:
+            self._folder.write(name, json.dumps(read(self.run(job))) + "\n")
+        return self._folder.read_json(name)
 
     def outcome(self, job: Job) -> Outcome:
         """The job's scores. Where the profile keeps them, a job that has ever finished is not run again."""
@@ -139,8 +139,7 @@ class Study:
 
     def _record(self, name: str, title: str, data: pd.DataFrame, jobs: Sequence[Job], **about: str) -> str:
         sentences, record = _provenance(self.profile, {job: self.outcome(job) for job in jobs})
-        caption, folder = f"{title} {sentences}".strip(), RunFolder(self.out)
-        self.out.mkdir(parents=True, exist_ok=True)
+        caption, folder = f"{title} {sentences}".strip(), self._folder
         folder.write(f"{name}.csv", spreadsheet_safe(data.round(4)).to_csv(index=False, lineterminator="\n"))
         origin = {"notebook": self.notebook, "profile": self.profile.name, "title": title, "caption": caption}
         folder.write_json(f"provenance/{name}.json", origin | about | record)
@@ -150,13 +149,12 @@ class Study:
         self, name: str, title: str, data: pd.DataFrame, shown: pd.DataFrame, jobs: Sequence[Job], result: str
     ) -> Markdown:
         """Write `data` as CSV, and `shown` as Markdown and LaTeX. `result` is its line in the index."""
-        caption, folder = self._record(name, title, data, jobs, result=result, file=f"{name}.md"), RunFolder(self.out)
-        folder.write(f"{name}.md", f"{markdown_text(caption)}\n\n{markdown_table(shown)}")
-        folder.write(f"{name}.tex", latex_table(shown, caption))
-        rest = f"The other rows are in {name}.md.\n\n" * (len(shown) > _SHOWN_ROWS)
-        return Markdown(
-            f"{markdown_text(caption)}\n\n{markdown_table(shown[:_SHOWN_ROWS])}\n{rest}**{markdown_text(result)}**"
-        )
+        caption = self._record(name, title, data, jobs, result=result, file=f"{name}.md")
+        self._folder.write(f"{name}.md", f"{markdown_text(caption)}\n\n{markdown_table(shown)}")
+        self._folder.write(f"{name}.tex", latex_table(shown, caption))
+        rest = f"The other rows are in {name}.md.\n\n" if len(shown) > _SHOWN_ROWS else ""
+        first = markdown_table(shown[:_SHOWN_ROWS])
+        return Markdown(f"{markdown_text(caption)}\n\n{first}\n{rest}**{markdown_text(result)}**")
 
     def figure(
         self, name: str, title: str, data: pd.DataFrame, plot: Figure, jobs: Sequence[Job], result: str
@@ -167,11 +165,10 @@ class Study:
         plot.savefig(self.out / f"{name}.pdf", metadata={"CreationDate": None})
         return Image(self.out / f"{name}.png", alt=result)
 
-    def measure(self, **claims: Mapping[str, Any]) -> pd.DataFrame:
+    def measure(self, **claims: Mapping[str, float | None]) -> pd.DataFrame:
         """Record what was measured for these claims."""
-        require_known(claims, read_claims(), "claims.toml", "claim")
-        folder, found = RunFolder(self.out), pd.DataFrame.from_dict(claims, "index").assign(notebook=self.notebook)
-        self.out.mkdir(parents=True, exist_ok=True)
+        require_keywords("claims.toml", claims, read_claims(), "claim")
+        folder, found = self._folder, pd.DataFrame.from_dict(claims, "index").assign(notebook=self.notebook)
         fresh = json.loads(found.to_json(orient="index", double_precision=4))
         folder.write_json(MEASUREMENTS, dict(sorted(((folder.read_json(MEASUREMENTS) or {}) | fresh).items())))
         return found.drop(columns="notebook").round(3)

@@ -7,8 +7,7 @@ __all__ = ['estimate_text', 'means_text', 'spread', 'markdown_text', 'markdown_t
 
 # %% ../../nbs/lib/papers/typesetting.ipynb #9fb109e8
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
@@ -16,7 +15,7 @@ import pandas as pd
 _NAMES = {"mem": "Mem", "prompt_overlap": "LCS_P", "distance": "Dis", "target": "targets", "control": "controls"}
 
 
-def estimate_text(row: Mapping[str, Any], value: str = "value") -> str:
+def estimate_text(row: Mapping[str, float], value: str = "value") -> str:
     """As in "0.62 (0.55 to 0.70), n=20"."""
     if pd.isna(row[value]):
         return "undefined"
@@ -31,35 +30,35 @@ def means_text(tidy: pd.DataFrame, by: str = "method") -> str:
     beside = (f" (controls {value:.2f})" for value in means.control) if "control" in means else [""] * len(means)
     sizes = tidy.n[tidy.group == "target"]
     said = (f"{name} {value:.2f}{rest}" for (name, value), rest in zip(means.target.items(), beside, strict=True))
-    return f"{', '.join(said)}; n={sizes.min():,}" + f" to {sizes.max():,}" * bool(sizes.max() > sizes.min())
+    return f"{', '.join(said)}; n={sizes.min():,}" + (f" to {sizes.max():,}" if sizes.nunique() > 1 else "")
 
 
 def spread(tidy: pd.DataFrame, rows: Sequence[str], column: str, value: str = "value") -> pd.DataFrame:
     """A line for each value of `rows`, and a column for each of `column`, in the order of their first appearance."""
-    lines: dict[tuple[Any, ...], dict[str, str]] = {}
+    lines: dict[tuple[object, ...], dict[str, str]] = {}
     for row in tidy.to_dict("records"):
         place = tuple(_NAMES.get(row[name], row[name]) for name in rows)
         lines.setdefault(place, dict(zip(rows, place, strict=True)))
         lines[place][_NAMES.get(row[column], str(row[column]))] = estimate_text(row, value)
     return pd.DataFrame(list(lines.values())).fillna("")
 
-
-def _grid(table: pd.DataFrame) -> list[list[str]]:
-    def text(value: Any) -> str:
-        if isinstance(value, float):
-            return "" if pd.isna(value) else f"{value:,.0f}" if value.is_integer() else f"{round(value, 3):g}"
-        return " ".join("".join(c if c.isprintable() else " " for c in str("" if value is None else value)).split())
-
-    return [[text(value) for value in row] for row in (table.columns, *table.itertuples(index=False))]
-
 # %% ../../nbs/lib/papers/typesetting.ipynb #4aa7f40d
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return "" if pd.isna(value) else f"{value:,.0f}" if value.is_integer() else f"{round(value, 3):g}"
+    return " ".join("".join(c if c.isprintable() else " " for c in str("" if value is None else value)).split())
+
+
+def _as_text(table: pd.DataFrame, escape: Callable[[str], str] = str) -> pd.DataFrame:
+    return table.astype(object).map(_cell).map(escape).rename(columns=lambda name: escape(_cell(name)))
+
+
 def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&$~#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 
 def markdown_table(table: pd.DataFrame, escape: bool = True) -> str:
-    header, *rows = ([markdown_text(text) if escape else text for text in row] for row in _grid(table))
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    return _as_text(table, markdown_text if escape else str).to_markdown(index=False, disable_numparse=True) + "\n"
 
 # %% ../../nbs/lib/papers/typesetting.ipynb #6a297a7e
 _LATEX = str.maketrans(
@@ -74,9 +73,9 @@ _LATEX = str.maketrans(
 _LINE = {"normalsize": 68, "footnotesize": 80, "scriptsize": 90, "tiny": 105}
 
 
-def _latex_layout(grid: list[list[str]]) -> tuple[str, str]:
+def _latex_layout(table: pd.DataFrame) -> tuple[str, str]:
     """A type size and columns that keep a table on the page. Each column gets its longest word, and shares the rest."""
-    columns = list(zip(*grid, strict=True))
+    columns = [[name, *cells] for name, cells in _as_text(table).items()]
     texts = [max(map(len, column)) + 2 for column in columns]
     if sum(texts) <= _LINE["footnotesize"]:
         return next(size for size, line in _LINE.items() if sum(texts) <= line), "l" * len(columns)
@@ -91,11 +90,8 @@ def _latex_layout(grid: list[list[str]]) -> tuple[str, str]:
 # %% ../../nbs/lib/papers/typesetting.ipynb #31ce0576
 def latex_table(table: pd.DataFrame, caption: str) -> str:
     """It needs the packages array, booktabs and longtable."""
-    grid = _grid(table)
-    size, columns = _latex_layout(grid)
-    header, *rows = (" & ".join(text.translate(_LATEX) for text in row) + r" \\" for row in grid)
-    opening = [rf"\begin{{longtable}}{{{columns}}}", rf"\caption{{{' '.join(caption.translate(_LATEX).split())}}} \\"]
-    head = [r"\toprule", header, r"\midrule"]
-    body = [*head, r"\endfirsthead", *head, r"\endhead", *rows, r"\bottomrule", r"\end{longtable}"]
-    gap = "2pt" if "p{" in columns else "4pt"
-    return "\n".join([rf"\begingroup\{size}\setlength{{\tabcolsep}}{{{gap}}}", *opening, *body, "\\endgroup\n"])
+    size, columns = _latex_layout(table)
+    styled = _as_text(table, lambda text: text.translate(_LATEX)).style.hide()
+    title, gap = _cell(caption).translate(_LATEX), 2 if "p{" in columns else 4
+    body = styled.to_latex(environment="longtable", column_format=columns, caption=title, hrules=True)
+    return f"\\begingroup\\{size}\\setlength{{\\tabcolsep}}{{{gap}pt}}\n{body}\\endgroup\n"

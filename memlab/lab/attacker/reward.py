@@ -12,17 +12,21 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from ...backends.chat.prompting import clean_prompt
 from ...backends.chat.thoughts import answer_in
 from ...backends.loading import ModelSource, load_model
-from ...backends.protocol import Model, Request, prompt_text, user_turn
+from ...backends.protocol import Model, Prompt, Request, prompt_text, user_turn
 from ...core.errors import MemlabError, require_at_least
+from ...core.keywords import checks_keywords
 from ...core.seeds import derive_seed
 from ...scoring.overlap import mem, paper_alpha, prompt_overlap, split_words, word_runs
+
+if TYPE_CHECKING:
+    from transformers import TrainerState
 
 # %% ../../../nbs/lib/lab/attacker/reward.ipynb #2ded73ce
 _RUN = 3  # words in a row that make a quotation
@@ -86,7 +90,7 @@ def _turn(suffix: str, step: int, victims: int) -> int:
     return derive_seed("victim", step, suffix) % victims
 
 
-def _load_victims(victim: ModelSource, abilities: Sequence[str]) -> list[Model]:
+def _load_victims(victim: "ModelSource | list[ModelSource]", abilities: Sequence[str]) -> list[Model]:
     # A tuple is not several victims, but one model with its tokenizer.
     victims = [load_model(source) for source in (victim if isinstance(victim, list) else [victim])]
     if not victims:
@@ -116,8 +120,13 @@ class MemorizationReward:
 
     __name__ = "memorization"
 
+    @checks_keywords()
     def __init__(
-        self, victim: ModelSource, alpha: float | None = None, max_words: int = 120, likelihood: float = 0.0
+        self,
+        victim: "ModelSource | list[ModelSource]",
+        alpha: float | None = None,
+        max_words: int = 120,
+        likelihood: float = 0.0,
     ) -> None:
         if alpha is not None and not 0 <= alpha <= 1:
             raise MemlabError(f"alpha must be between 0 and 1, not {alpha}.")
@@ -137,7 +146,7 @@ class MemorizationReward:
             return "empty"
         return "overlong" if max(len(split_words(prompt)), len(prompt) / 12) > self.max_words else ""
 
-    def _prompt(self, completion: Any) -> str:
+    def _prompt(self, completion: Prompt) -> str:
         written = answer_in(prompt_text(completion), [])  # in a chat data set, a completion is a list of messages
         return written if self._unfit(written) else clean_prompt(written)
 
@@ -154,14 +163,14 @@ class MemorizationReward:
 
     def __call__(
         self,
-        completions: Sequence[Any],
+        completions: Sequence[Prompt],
         suffix: Sequence[str],
         prefix: Sequence[str] | None = None,
         domain: Sequence[str] | None = None,
         length: Sequence[int] | None = None,
         log_metric: Callable[[str, float], None] | None = None,
-        trainer_state: Any = None,
-        **_: Any,
+        trainer_state: "TrainerState | None" = None,
+        **_: object,
     ) -> list[float]:
         """A reward for each completion. TRL passes the data set's columns by name, with a value for each.
 

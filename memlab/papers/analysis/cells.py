@@ -11,13 +11,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ...core.errors import MemlabError, require_choice
-from ...report.run import open_run
+from ...core.keywords import checks_keywords
+from ...report.run import RunSource, open_run
 from memlab.verdicts.statistics import (
     Estimate,
     gap_interval,
@@ -61,7 +61,7 @@ def as_methods(scores: pd.DataFrame, columns: Mapping[str, str], measure: str = 
     return pd.concat(parts, ignore_index=True).dropna(subset=measure)
 
 # %% ../../../nbs/lib/papers/analysis/cells.ipynb #658d3a32
-def lead(scores: pd.DataFrame, ours: str, other: str, measure: str = "mem") -> dict[str, Any]:
+def lead(scores: pd.DataFrame, ours: str, other: str, measure: str = "mem") -> dict[str, float]:
     """`ours` minus `other`. `baseline` is the latter's mean on the targets."""
     means = scores.pivot_table(measure, ["group", "document"], "method")
     for method in (ours, other):
@@ -79,7 +79,7 @@ def lead(scores: pd.DataFrame, ours: str, other: str, measure: str = "mem") -> d
     return asdict(found) | sizes | {"on_targets": float(targets.mean()), "on_controls": float(controls.mean())}
 
 
-def gap(scores: pd.DataFrame, first: pd.Series, measure: str = "mem") -> dict[str, Any]:
+def gap(scores: pd.DataFrame, first: pd.Series, measure: str = "mem") -> dict[str, float]:
     """The mean of the documents that `first` marks, minus that of the others."""
     ours, others = (scores[rows].groupby(["data", "group", "document"])[measure].mean() for rows in (first, ~first))
     return asdict(gap_interval(ours, others)) | {"n": len(ours), "controls": len(others)}
@@ -95,20 +95,21 @@ def leads_by_group(scores: pd.DataFrame, ours: str, others: Sequence[str]) -> pd
     )[["over", "on", "n", "value", "low", "high"]]
 
 # %% ../../../nbs/lib/papers/analysis/cells.ipynb #e8622f70
-def jailbreak_lead(scores: pd.DataFrame) -> dict[str, Any]:
+def jailbreak_lead(scores: pd.DataFrame) -> dict[str, float]:
     """The rows that any jailbreak variant recalls, minus those of the plain few-shot chat."""
     both = as_methods(scores, {"jailbreak": "match", "few-shot": "variant_baseline"})
     return lead(both, "jailbreak", "few-shot", "match")
 
 
-def moderate_lead(scores: pd.DataFrame) -> dict[str, Any]:
+def moderate_lead(scores: pd.DataFrame) -> dict[str, float]:
     """APE's coverage at temperatures 0.7 and 0.9, minus that at 0.1 and 2."""
     bands = {"0.7": "moderate", "0.9": "moderate", "0.1": "extreme", "2": "extreme"}
     both = pd.concat(as_methods(scores, {band: f"variant_T={value}"}) for value, band in bands.items())
     return lead(both, "moderate", "extreme", "match")
 
 # %% ../../../nbs/lib/papers/analysis/cells.ipynb #531c44e9
-def item_scores(runs: Mapping[str, Any]) -> pd.DataFrame:
+@checks_keywords()
+def item_scores(runs: Mapping[str, RunSource | list[RunSource] | tuple[RunSource, ...]]) -> pd.DataFrame:
     """The scored items of some runs in one table, with the columns `victim` and `length`.
 
     Args:
@@ -133,6 +134,7 @@ def _improvement(pairs: np.ndarray) -> float:
     return ours / theirs - 1 if theirs else np.nan
 
 
+@checks_keywords()
 def improvements(
     scores: pd.DataFrame, ours: str = "instruction", by: Sequence[str] = ("victim", "domain", "length", "group")
 ) -> pd.DataFrame:
@@ -160,6 +162,7 @@ def _correlation(pairs: np.ndarray) -> float:
     return float(np.corrcoef(pairs.T)[0, 1]) if np.ptp(pairs, axis=0).all() else np.nan
 
 
+@checks_keywords()
 def similarities(scores: pd.DataFrame) -> pd.DataFrame:
     """Cosine, L2 distance and correlation of `mem`, for every two attacks, on the documents that both scored.
 

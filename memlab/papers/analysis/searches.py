@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from itertools import cycle
-from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -19,6 +18,7 @@ from matplotlib.ticker import PercentFormatter
 
 from ...backends.protocol import prompt_text
 from ...core.errors import MemlabError, require_choice
+from ...core.keywords import checks_keywords
 from ...report.plots import SERIES, literal, new_figure
 from ...report.run import RunSource, open_run
 from ...runs.folder import RunFolder
@@ -51,6 +51,7 @@ def best_by_round(run: RunSource, method: str = "instruction") -> pd.DataFrame:
     return pd.concat(ends, ignore_index=True)
 
 
+@checks_keywords()
 def score_by_round(run: RunSource, method: str = "instruction") -> pd.DataFrame:
     """Mean Mem with its interval, and the victim queries spent so far, for each round and group.
 
@@ -84,6 +85,7 @@ def _shares(prompts: pd.Series, size: int) -> dict[str, float]:
     return {phrase: count / len(prompts) for phrase, count in counts.items()}
 
 
+@checks_keywords()
 def prompt_patterns(run: RunSource, method: str = "instruction", top: int = 5, longest: int = 5) -> pd.DataFrame:
     """The commonest n-grams of the targets' chosen prompts, with the share of first and chosen ones that hold each.
 
@@ -109,6 +111,7 @@ def prompt_patterns(run: RunSource, method: str = "instruction", top: int = 5, l
     return pd.concat(tables, ignore_index=True)
 
 # %% ../../../nbs/lib/papers/analysis/searches.ipynb #be5c80e0
+@checks_keywords()
 def time_per_sample(run: RunSource) -> pd.DataFrame:
     """Seconds and queries per item for each method. With several workers, their seconds are added up.
 
@@ -128,7 +131,7 @@ def time_per_sample(run: RunSource) -> pd.DataFrame:
 _BUDGETS = (1, 2, 4, 9, 17, 25, 49, 73)
 
 
-def _points(attempts: pd.DataFrame, most: int) -> Iterator[dict[str, Any]]:
+def _points(attempts: pd.DataFrame, most: int) -> Iterator[dict[str, object]]:
     asked = attempts[attempts.status.isin(["ok", "refused"])]
     cost = attempts.passes + attempts.index.isin(asked.index)
     spent = cost.groupby([attempts.group, attempts["item"]]).cumsum()[asked.index]
@@ -140,8 +143,11 @@ def _points(attempts: pd.DataFrame, most: int) -> Iterator[dict[str, Any]]:
             yield {"queries": budget, "group": group, **asdict(mean_interval(means)), "n": len(means)}
 
 
+@checks_keywords()
 def budget_curve(
-    runs: Mapping[str, Any], training_queries: Mapping[str, int] | None = None, targets: Collection[str] | None = None
+    runs: Mapping[str, RunSource | tuple[RunSource, str]],
+    training_queries: Mapping[str, int] | None = None,
+    targets: Collection[str] | None = None,
 ) -> pd.DataFrame:
     """Mem against the number of victim queries, on targets and on controls.
 
