@@ -20,7 +20,7 @@ class MemlabError(ValueError):
 # %% ../../nbs/lib/core/errors.ipynb #bdf4a6de
 def suggestion(typed: object, choices: Collection[str]) -> str:
     """The end of a message about a wrong name: the nearest right one, or else all of them."""
-    nearest = get_close_matches(str(typed), choices, n=1, cutoff=0.7)
+    nearest = get_close_matches(str(typed), choices, n=1, cutoff=0.65)
     return f" Did you mean {nearest[0]!r}?" if nearest else f" Choose from: {', '.join(choices)}."
 
 

@@ -40,7 +40,7 @@ def checks_keywords(
 
         @wraps(function)
         def checked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Returned:
-            require_keywords(function.__name__, keywords, known)
+            require_keywords(function.__qualname__.removesuffix(".__init__"), keywords, known)
             return function(*arguments, **keywords)
 
         vars(checked)["keywords"] = known
