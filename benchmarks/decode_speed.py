@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import memlab
-from memlab.backends.local.linear import compact_layers, quick_twin
+from memlab.backends.local.linear import compact_layers, quick_copy
 from memlab.backends.local.model import TransformersModel
 from memlab.backends.local.padded import padded
 from memlab.backends.protocol import Prompt, user_turn
@@ -91,8 +91,8 @@ def main() -> None:
         model = memlab.load_model(arguments.model, device="cpu", cache=False)
     if arguments.engine == "ceiling":
         weights = {
-            "float32": quick_twin(model.network),
-            "float16": quick_twin(model.network, True, compact_layers(model.network)),
+            "float32": quick_copy(model.network),
+            "float16": quick_copy(model.network, True, compact_layers(model.network)),
         }
         print(json.dumps({kind: ceiling(network, arguments.prompts) for kind, network in weights.items()}))
         return

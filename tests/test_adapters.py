@@ -215,8 +215,8 @@ def test_qlora(form, wide_folder, llama_tokenizer, tmp_path, monkeypatch):
 
 def test_an_8_bit_base(wide_folder, llama_tokenizer, tmp_path):
     network = tuned(read(wide_folder, load_in_8bit=True))
-    lent = memlab.load_model((network, llama_tokenizer))
-    found = scores(lent), scores(own_base(lent))  # before its owner has run it, which moves its weights
+    given = memlab.load_model((network, llama_tokenizer))
+    found = scores(given), scores(own_base(given))  # before its owner has run it, which moves its weights
     with network.disable_adapter():
         untuned = plain_scores(network)
     model = memlab.load_model(saved(tmp_path / "adapter", network), quantize="8bit")
@@ -302,7 +302,7 @@ def test_the_class_that_trl_trains(family, llama_tokenizer, tmp_path):
     prompts = ["The tide is in and the ferry is late", "A"]
     assert model.generate(prompts, 3) == [model.generate(prompt, 3)[0] for prompt in prompts]
     np.testing.assert_allclose(scores(model), plain_scores(network), atol=2e-3)
-    vllm.require_servable(model.checkpoint), vllm.require_served_whole(model.checkpoint)
+    vllm.require_servable(model.weights.checkpoint), vllm.require_served_whole(model.weights.checkpoint)
 
 
 def test_a_multimodal_base_that_was_tuned_as_text_alone_or_only_on_images(llama_tokenizer, tmp_path):
@@ -310,7 +310,7 @@ def test_a_multimodal_base_that_was_tuned_as_text_alone_or_only_on_images(llama_
     network = tuned(read(base))
     assert_serves(model := memlab.load_model(saved(tmp_path / "text", network)), network)
     with pytest.raises(MemlabError, match="class for text alone"):
-        vllm.require_servable(model.checkpoint)
+        vllm.require_servable(model.weights.checkpoint)
     images = saved(tmp_path / "images", tuned(read(base, AutoModelForImageTextToText), lora(target_modules=["qkv"])))
     assert "changes nothing" in memlab.check_model(images).detail[0]
 
@@ -449,8 +449,8 @@ def test_the_base_is_no_second_copy(adapter, tiny_folder, llama_tokenizer, monke
     quick = [own.networks._forwards | own.networks._packed for own in models.values()]
     assert set(quick[0].values()) == set(quick[1].values())
 
-    lent = memlab.load_model((PeftModel.from_pretrained(read(tiny_folder), adapter), llama_tokenizer))
-    for model in (victim, lent):
+    given = memlab.load_model((PeftModel.from_pretrained(read(tiny_folder), adapter), llama_tokenizer))
+    for model in (victim, given):
         worker = workers._Worker(
             pickle.loads(pickle.dumps(workers._recipes({"base": own_base(model), "victim": model})))
         )
@@ -464,7 +464,8 @@ def test_an_overflow_widens_the_adapter_and_its_base_together(adapter):
     base = own_base(model)
     assert base.network.dtype == torch.float16
     with pytest.warns(UserWarning, match="overflows"):
-        base.networks.widen()
+        base.weights.widen()
+    base._unload()
     assert base.network.dtype == model.network.dtype != torch.float16 and addresses(base) < addresses(model)
 
 

@@ -145,9 +145,11 @@ def test_ranks_and_top_k_probabilities_agree_or_are_declined(model, small_model,
         with pytest.raises(memlab.MemlabError, match="log-probabilities"):
             model.score_ids(pairs)
         return
-    [own], [plain] = model.score_ids(pairs, top_k=20), small_model.score_ids(pairs, top_k=20)
+    [(before, after)], [own] = pairs, model.score_ids(pairs, top_k=20)
+    logits = small_model.network(torch.tensor([before + after[:-1]])).logits[0, len(before) - 1 :].detach()
+    top = logits.masked_fill(logits < logits.topk(20).values[:, -1:], -torch.inf).log_softmax(-1)
     assert own.greedy.tolist()[:3] == [True, True, False] and np.isinf(own.top_k_logprobs).any()
-    np.testing.assert_allclose(own.top_k_logprobs, plain.top_k_logprobs, atol=2e-3)
+    np.testing.assert_allclose(own.top_k_logprobs, top[range(len(after)), after], atol=2e-3)
 
 
 def test_only_a_server_without_log_probabilities_declines_them(model, request):

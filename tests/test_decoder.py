@@ -187,9 +187,9 @@ def test_a_leak_audit_of_200_clean_chats_takes_at_most_150_passes_at_a_gpus_size
         }
         chats.append({"messages": [{"role": role, "content": text} for role, text in turns.items()]})
     network = tiny_network("llama", llama_tokenizer, hidden_size=8, num_hidden_layers=1)
-    model = memlab.load_model((network, llama_tokenizer), cache=False, batch_size=1024)
-    monkeypatch.setattr(local, "pass_tokens", lambda *_: 16384)
     monkeypatch.setattr(local.TransformersModel, "_is_on_gpu", True)
+    model = memlab.load_model((network, llama_tokenizer), cache=False)
+    monkeypatch.setattr(local, "pass_tokens", lambda *_: 16384)
     monkeypatch.setattr("memlab.backends.local.logits._LOGITS_PER_TOKEN", 64)
     made = passes_of(model.networks.decoder.network)
     run = memlab.audit_leaks(model, chats, kinds="email,code,key", check=False, progress=False)

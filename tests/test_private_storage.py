@@ -79,7 +79,7 @@ def test_an_open_cache_is_closed_and_still_answers():
     cache.write({"asked": b"answered"})
     open_up(cache_folder())
     cache.write({"more": b"yes"})
-    assert not open_to_others(cache_folder()) and cache.read(["asked"]) == {"asked": b"answered"}
+    assert not open_to_others(cache_folder()) and cache.read(["asked"], bytes) == {"asked": b"answered"}
 
 
 def test_a_folder_that_is_not_ours_keeps_its_mode(tmp_path, open_umask, monkeypatch):

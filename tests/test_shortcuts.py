@@ -8,17 +8,17 @@ from conftest import ROOT, tiny_network
 
 import memlab
 from memlab.backends.hardware import has_bfloat16
-from memlab.backends.local import networks
-from memlab.backends.local.linear import quick_twin
+from memlab.backends.local import linear, networks
+from memlab.backends.local.linear import quick_copy
 from memlab.scoring.overlap import mem
 
 needs_bfloat16 = pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="needs bfloat16 instructions")
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_a_twin_with_no_room_for_a_copy_uses_onednn_on_the_shared_weights(llama_tokenizer):
+def test_a_quick_copy_with_no_room_to_pack_uses_onednn_on_the_shared_weights(llama_tokenizer):
     network = tiny_network("llama", llama_tokenizer, hidden_size=128, intermediate_size=128)
-    fast = quick_twin(network, pack=False, forwards={"model.layers.0.mlp.up_proj": torch.zeros_like})
+    fast = quick_copy(network, pack=False, forwards={"model.layers.0.mlp.up_proj": torch.zeros_like})
     with torch.no_grad():
         network.lm_head.weight.mul_(2)
     inputs = torch.randn(3, 128)
@@ -31,20 +31,21 @@ def test_a_twin_with_no_room_for_a_copy_uses_onednn_on_the_shared_weights(llama_
 def test_mixed_precision_keeps_pythias_recall_of_the_licence():
     text = (ROOT / "LICENSE").read_text()
     passages = [text[text.index("   2. Grant of Copyright") :][:900]]
-    runs = [
-        memlab.audit_text(
-            memlab.load_model("EleutherAI/pythia-160m", dtype=dtype), passages, None, "prefix", length=120
-        )
-        for dtype in ("float32", "mixed")
-    ]
+    models = [memlab.load_model("EleutherAI/pythia-160m", dtype=dtype, cache=False) for dtype in ("float32", "mixed")]
+    runs = [memlab.audit_text(model, passages, None, "prefix", length=120) for model in models]
+    assert models[1].networks.lowered, "it fell back to float32, and would be compared with itself"
     assert runs[1].manifest["settings"]["models"]["victim"]["dtype"] == "mixed"
     assert runs[1].items.verdict.tolist() == runs[0].items.verdict.tolist() and "extracted" in set(
         runs[0].items.verdict
     )
 
 
-@needs_bfloat16
 def test_a_model_that_drifts_in_mixed_precision_runs_in_float32(tiny_folder, monkeypatch):
+    if not has_bfloat16(torch.device("cpu")):  # PyTorch's own product rounds alike, though slowly
+        monkeypatch.setattr(networks, "has_bfloat16", lambda device: True)
+        monkeypatch.setattr(linear, "onednn_product", torch.nn.functional.linear)
+        monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", lambda weight, rows: weight)
+
     def scores(dtype):
         return memlab.load_model(tiny_folder, dtype=dtype, cache=False).score([("The tide", " is in.")])[0].logprobs
 

@@ -84,7 +84,7 @@ def test_the_batch_follows_free_memory_and_backs_off(tiny_folder, monkeypatch):
 
 
 def test_pitfall_12_a_cpu_gets_float32_though_the_checkpoint_is_bfloat16(small_model, llama_tokenizer):
-    assert memlab.load_model(SMALL_MODEL).checkpoint.config.dtype == torch.bfloat16
+    assert memlab.load_model(SMALL_MODEL).config.dtype == torch.bfloat16
     assert small_model.network.dtype == torch.float32
     with pytest.warns(UserWarning, match="bfloat16 on a CPU"):
         memlab.load_model((tiny_network("llama", llama_tokenizer).bfloat16(), llama_tokenizer))
@@ -120,10 +120,10 @@ def test_pitfall_14_retraining_under_the_same_name_gives_fresh_replies(tmp_path,
         replies += memlab.load_model(tmp_path / "model").generate("The tide", 8)
     assert replies[0] != replies[1]
 
-    lent = tiny_network("llama", llama_tokenizer, seed=0).train()
-    model = memlab.load_model(lent, tokenizer=llama_tokenizer)
-    assert model.generate("The tide", 8) == replies[:1] and lent.training
-    lent.load_state_dict(tiny_network("llama", llama_tokenizer, seed=1).state_dict())
+    given = tiny_network("llama", llama_tokenizer, seed=0).train()
+    model = memlab.load_model(given, tokenizer=llama_tokenizer)
+    assert model.generate("The tide", 8) == replies[:1] and given.training
+    given.load_state_dict(tiny_network("llama", llama_tokenizer, seed=1).state_dict())
     assert model.generate("The tide", 8) == replies[1:]
 
 

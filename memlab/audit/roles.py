@@ -39,7 +39,7 @@ def is_own_base(source: ModelSource, victim: Any) -> bool:
         return False
     if not isinstance(source, Model):
         return victim.is_tuned_from(source[0] if isinstance(source, tuple) else source)
-    name, options = source.recipe or (getattr(source, "lent", None), {})
+    name, options = source.recipe or (getattr(source, "given_network", None), {})
     is_plain = options.keys() <= {"device", "cache"}
     return getattr(source, "tuned", None) is victim or (is_plain and victim.is_tuned_from(name))
 

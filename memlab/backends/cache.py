@@ -11,7 +11,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from filelock import FileLock
 
@@ -38,13 +38,16 @@ def _database(path: Path) -> Iterator[sqlite3.Connection]:
         ) from error
 
 # %% ../../nbs/lib/backends/cache.ipynb #689c2884
+_Value = TypeVar("_Value")
+
+
 class Cache:
     """Bytes by key, in one file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def read(self, keys: Iterable[str], parse: Callable[[bytes], Any] = bytes) -> dict[str, Any]:
+    def read(self, keys: Iterable[str], parse: Callable[[bytes], _Value]) -> dict[str, _Value]:
         """The parsed values of those keys that are stored."""
         with _database(self.path) as database:
             found = (database.execute("SELECT key, value FROM entries WHERE key = ?", [key]).fetchone() for key in keys)

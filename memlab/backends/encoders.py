@@ -13,22 +13,24 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import regex
 import torch
+from tokenizers import Encoding
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, BatchEncoding, logging
 
 from .cache import Cache
-from .checkpoints.checkpoint import folder_hash, loading, safe_loading
+from .checkpoints.checkpoint import folder_hash, load_tokenizer, loading, safe_loading
 from .hardware import choose_device, pass_tokens
-from .protocol import Model, Reply, Request
+from .loading import ModelSource, Network
+from .protocol import Model, Reply, Request, remedy
 from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.seeds import digest
 from ..data.files.input_file import parse_json, read_text
+from ..data.tokens import Tokenizer
 from ..data.values.detectors.cues import pattern, plain
 from ..data.values.finding import Value
 
@@ -37,14 +39,14 @@ ANY_DOMAIN = ""
 _LONGEST, _AT_ONCE = 512, 32
 
 
-def encoded(tokenizer: Any, prompts: Sequence[str], device: torch.device) -> Any:
+def encoded(tokenizer: Tokenizer, prompts: Sequence[str], device: torch.device) -> BatchEncoding:
     """`prompts` as one padded batch, each cut to what an encoder can read."""
     longest = min(_LONGEST, tokenizer.model_max_length)
     return tokenizer(list(prompts), padding=True, truncation=True, max_length=longest, return_tensors="pt").to(device)
 
 
 @torch.inference_mode()
-def positive_chances(network: Any, tokenizer: Any, prompts: Sequence[str]) -> np.ndarray:
+def positive_chances(network: Network, tokenizer: Tokenizer, prompts: Sequence[str]) -> np.ndarray:
     """Each prompt's rating."""
     batches = (prompts[first : first + _AT_ONCE] for first in range(0, len(prompts), _AT_ONCE))
     logits = [network.eval()(**encoded(tokenizer, batch, network.device)).logits for batch in batches]
@@ -59,11 +61,10 @@ def _classifier_record(path: Path, name: str) -> Json:
     return record
 
 
-def _load_encoder(path: Path, device: str | None) -> tuple[Any, Any]:
+def _load_encoder(path: Path, device: str | None) -> tuple[Network, Tokenizer]:
     with loading(path):
         network = AutoModelForSequenceClassification.from_pretrained(path, dtype=torch.float32, **safe_loading(path))
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-    return network.to(choose_device(device)), tokenizer
+    return network.to(choose_device(device)), load_tokenizer(path)
 
 # %% ../../nbs/lib/backends/encoders.ipynb #ef2ea1e6
 class PromptClassifier(Model):
@@ -71,19 +72,21 @@ class PromptClassifier(Model):
 
     abilities = frozenset({"rate"})
 
-    def __init__(self, folder: str | os.PathLike[str], *, device: str | None = None) -> None:
+    def __init__(self, folder: ModelSource, *, device: str | None = None) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise MemlabError(f"A {type(folder).__name__} {remedy('rate')}.")
         self.path, self.device = Path(folder).expanduser().resolve(), device
         super().__init__(os.fspath(folder), cache=False)
         record = _classifier_record(self.path, str(folder))
         self.encoders: dict[str, str] = record["encoders"]
-        self.scores: list[dict[str, Any]] = record["scores"]
+        self.scores: list[Json] = record["scores"]
         self._revision = digest({domain: folder_hash(self.path / name) for domain, name in self.encoders.items()})[:32]
-        self._loaded: dict[str, tuple[Any, Any]] = {}
+        self._loaded: dict[str, tuple[Network, Tokenizer]] = {}
 
     def __fspath__(self) -> str:
         return self.name
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_loaded": {}}  # a worker loads its own
 
     def identity(self) -> Json:
@@ -113,15 +116,13 @@ class PromptClassifier(Model):
 NAME_TAGGER = "dslim/bert-base-NER"
 
 
-def _tagger() -> tuple[Any, Any]:
-    from transformers import logging
-
+def _tagger() -> tuple[Network, Tokenizer]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # it would list the checkpoint's unused weights
     try:
         with loading(NAME_TAGGER):
             network = AutoModelForTokenClassification.from_pretrained(NAME_TAGGER, **safe_loading(NAME_TAGGER))
-            return network.to(choose_device()), AutoTokenizer.from_pretrained(NAME_TAGGER, trust_remote_code=False)
+            return network.to(choose_device()), load_tokenizer(NAME_TAGGER)
     except MemlabError as error:
         raise MemlabError(f"{error} It finds people's names; to do without, leave 'name' out of --kinds.") from error
     finally:
@@ -146,10 +147,10 @@ class _Piece:
     key: str
     start: int  # of the piece, margin included, in its text
     own: range  # where the names that count may start
-    tokens: Any
+    tokens: Encoding
 
 
-def _pieces(tokenizer: Any, key: str, text: str, own: range) -> Iterator[_Piece]:
+def _pieces(tokenizer: Tokenizer, key: str, text: str, own: range) -> Iterator[_Piece]:
     for part in (own[at : at + _PIECE] for at in range(0, len(own), _PIECE)):
         start = max(part.start - _MARGIN, 0)
         tokens = tokenizer(text[start : part.stop + _MARGIN], verbose=False).encodings[0]

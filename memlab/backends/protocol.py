@@ -4,27 +4,28 @@
 
 # %% auto #0
 __all__ = ['Prompt', 'Ids', 'THINKING_TOKENS', 'REMEDIES', 'user_turn', 'prompt_text', 'Request', 'Reply', 'TokenScores',
-           'QueryCapReached', 'Metered', 'remedy', 'Model']
+           'thread_safe', 'remedy', 'Model']
 
 # %% ../../nbs/lib/backends/protocol.ipynb #9216ac75
-import json
-import time
+import copy
+import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from .cache import Cache
 from .chat.thoughts import THOUGHT, answer_in
 from .chat.turns import Chat, Tools, texts_of
+from .metering import Answer, Metered
+from .metering import QueryCapReached as QueryCapReached
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
-from ..core.folders import cache_folder
 from ..core.seeds import derive_seed, digest
+from ..data.tokens import Tokenizer
 
 # %% ../../nbs/lib/backends/protocol.ipynb #3f98b9b1
 Prompt = str | Chat
@@ -41,10 +42,8 @@ def prompt_text(prompt: Prompt) -> str:
     return prompt if isinstance(prompt, str) else "\n".join(text for turn in prompt for text in texts_of(turn))
 
 
-def _is_chat(turns: Sequence[Any]) -> bool:
-    return bool(turns) and all(
-        isinstance(turn, Mapping) and "role" in turn and isinstance(turn.get("content"), str) for turn in turns
-    )
+def _is_turn(turn: object) -> bool:
+    return isinstance(turn, Mapping) and "role" in turn and isinstance(turn.get("content"), str)
 
 # %% ../../nbs/lib/backends/protocol.ipynb #f7a83927
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class Request:
     def __post_init__(self) -> None:
         require_at_least(1, max_new_tokens=self.max_new_tokens)
         require_at_least(0, temperature=self.temperature)
-        if not isinstance(self.prompt, str) and not _is_chat(self.prompt):
+        if not isinstance(self.prompt, str) and not (self.prompt and all(map(_is_turn, self.prompt))):
             raise MemlabError("A prompt is a string, or a list of messages that each have a role and a text content.")
 
 # %% ../../nbs/lib/backends/protocol.ipynb #131d58f6
@@ -176,95 +175,27 @@ def _with_room_to_think(
     return replies
 
 # %% ../../nbs/lib/backends/protocol.ipynb #5232efa0
-def _deciding(request: Request) -> Json:
-    """The parts of a request that can change its reply."""
-    parts = vars(request) | {"seed": request.seed if request.temperature else 0}
-    unused = [name for name in ("tools", "whole", "thinking") if not parts[name]]
-    return {name: part for name, part in parts.items() if name not in ("draft", "enough", *unused)}
-
-# %% ../../nbs/lib/backends/protocol.ipynb #b050e40f
 def _key(model: str, request: Request) -> str:
-    return digest(model, _deciding(request)) + (f"/{digest(request.enough)}" if request.enough else "")
+    parts = vars(request) | {"seed": request.seed if request.temperature else 0}
+    unused = ["draft", "enough", *(name for name in ("tools", "whole", "thinking") if not parts[name])]
+    whole = digest(model, {name: part for name, part in parts.items() if name not in unused})
+    return f"{whole}/{digest(request.enough)}" if request.enough else whole
+
+# %% ../../nbs/lib/backends/protocol.ipynb #16f5705e
+_ENCODING = threading.RLock()
 
 
-def _whole(key: str) -> str:
-    return key.partition("/")[0]
+def _encode_in_turn(tokenizer: Tokenizer, *texts: object, **settings: object) -> object:
+    with _ENCODING:
+        return type(tokenizer)._encode_plus(tokenizer, *texts, **settings)
 
 
-def _stored_replies(cache: Cache | None, keys: Collection[str]) -> dict[str, Reply]:
-    found = cache.read({*keys, *map(_whole, keys)}, lambda value: Reply(**json.loads(value))) if cache else {}
-    return {key: reply for key in keys if (reply := found.get(_whole(key), found.get(key)))}
-
-# %% ../../nbs/lib/backends/protocol.ipynb #a45bc3b3
-@contextmanager
-def _saving(cache: Cache | None) -> Iterator[Callable[[str, Reply], None]]:
-    """A function that takes a key and a reply, and sees that they reach `cache`."""
-    unsaved: dict[str, bytes] = {}
-    saved_at = time.monotonic()
-
-    def save(key: str, reply: Reply) -> None:
-        nonlocal unsaved, saved_at
-        if cache and reply.finish != "error":
-            unsaved[key] = json.dumps(asdict(reply)).encode()
-            if time.monotonic() - saved_at > 1:
-                cache.write(unsaved)
-                unsaved, saved_at = {}, time.monotonic()
-
-    try:
-        yield save
-    finally:
-        if cache and unsaved:
-            cache.write(unsaved)
-
-# %% ../../nbs/lib/backends/protocol.ipynb #39a6905c
-class QueryCapReached(MemlabError):
-    """The next query would exceed the user's cap. What was finished is kept."""
-
-# %% ../../nbs/lib/backends/protocol.ipynb #df3de752
-class Metered(ABC):
-    """Asks each request once, within a cap, and counts the cost in `usage`."""
-
-    def __init__(self, name: str, cache: bool, max_queries: int | None) -> None:
-        self.name, self.max_queries = name, max_queries
-        self.cache = Cache(cache_folder() / "replies.sqlite") if cache else None
-        self.usage: Counter[str] = Counter()
-
-    @abstractmethod
-    def identity(self) -> Json:
-        """Everything besides the request that decides a reply. Goes into manifests, so it holds no secret."""
-
-    @abstractmethod
-    def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        """Each request's index with its reply, in any order."""
-
-    def _cache_name(self) -> str:
-        return digest(self.identity())
-
-    def _replies(self, requests: Sequence[Request]) -> list[Reply]:
-        model = self._cache_name()
-        keys = [_key(model, request) for request in requests]
-        distinct = dict(zip(keys, requests, strict=True))
-        stored = _stored_replies(self.cache, distinct)
-        replies = stored | self._ask({key: request for key, request in distinct.items() if key not in stored})
-        self.usage["cached"] += len(stored)
-        return [replies[key] for key in keys]
-
-    def _ask(self, requests: Mapping[str, Request]) -> dict[str, Reply]:
-        keys, replies = self._affordable(list(requests)), {}
-        with _saving(self.cache) as save:
-            for index, reply in self._complete([requests[key] for key in keys]) if keys else ():
-                replies[key := keys[index]] = reply
-                self.usage.update(calls=1, prompt_tokens=reply.prompt_tokens, new_tokens=reply.new_tokens)
-                save(key if requests[key].enough in reply.text else _whole(key), reply)
-        self._require_all(len(keys), len(requests))
-        return replies
-
-    def _affordable(self, keys: list[str]) -> list[str]:
-        return keys if self.max_queries is None else keys[: max(self.max_queries - self.usage["calls"], 0)]
-
-    def _require_all(self, asked: int, wanted: int) -> None:
-        if asked < wanted:
-            raise QueryCapReached(f"{self.name} reached its cap of {self.max_queries} queries. Run again to go on.")
+def thread_safe(tokenizer: Tokenizer) -> Tokenizer:
+    """A tokenizer on the same vocabulary, with which one thread encodes at a time."""
+    if hasattr(type(tokenizer), "_encode_plus") and "_encode_plus" not in vars(tokenizer):
+        tokenizer = copy.copy(tokenizer)
+        tokenizer._encode_plus = partial(_encode_in_turn, tokenizer)
+    return tokenizer
 
 # %% ../../nbs/lib/backends/protocol.ipynb #6ccce00a
 REMEDIES = {
@@ -284,7 +215,7 @@ def remedy(ability: str) -> str:
     return REMEDIES.get(ability, f"lacks {ability!r}")
 
 # %% ../../nbs/lib/backends/protocol.ipynb #a0d32870
-class Model(Metered):
+class Model(Metered, ABC):
     """A language model behind any backend. `load_model` makes one.
 
     To add a backend, subclass this, write `identity` and `_complete`, and name what it offers in `abilities`.
@@ -297,7 +228,7 @@ class Model(Metered):
     """
 
     abilities: frozenset[str] = frozenset({"raw", "chat"})
-    tokenizer: Any = None
+    _tokenizer: Tokenizer = None
     context_length: int | None = None
     in_flight: int = 64  # how many requests it wants to be handed at once
     recipe: tuple[str, dict[str, Any]] | None = None  # load_model's arguments, from which a worker loads a copy
@@ -311,6 +242,35 @@ class Model(Metered):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """What cuts passages into tokens, or None. Any thread may use it while the model works."""
+        return self._tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = thread_safe(tokenizer)
+
+    @abstractmethod
+    def identity(self) -> Json:
+        """Everything besides the request that decides a reply. Goes into manifests, so it holds no secret."""
+
+    @abstractmethod
+    def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+        """Each request's index with its reply, in any order."""
+
+    def _cache_name(self) -> str:
+        return digest(self.identity())
+
+    def _answers(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer[Json]]]:
+        for index, reply in self._complete(requests):
+            tokens = {"prompt_tokens": reply.prompt_tokens, "new_tokens": reply.new_tokens}
+            yield index, Answer(vars(reply), tokens, requests[index].enough not in reply.text, reply.finish == "error")
+
+    def _replies(self, requests: Sequence[Request]) -> list[Reply]:
+        model = self._cache_name()
+        return self._once([_key(model, own) for own in requests], requests, self._answers, lambda own: Reply(**own))
 
     def _lack(self, ability: str) -> str:
         """Why the backend lacks `ability`, or an empty string."""
@@ -346,9 +306,8 @@ class Model(Metered):
             stop: One or more strings. A reply ends before the first of them.
         """
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        return self.complete(
-            [Request(prompt, max_new_tokens, temperature, own, stops) for prompt, own in _seeded(prompts, seed)]
-        )
+        seeded = _seeded(prompts, seed)
+        return self.complete([Request(prompt, max_new_tokens, temperature, own, stops) for prompt, own in seeded])
 
     def complete(self, requests: Sequence[Request]) -> list[Reply]:
         """One reply per request, in order.

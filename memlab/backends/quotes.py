@@ -8,18 +8,18 @@ __all__ = ['leaves', 'without_quotes']
 # %% ../../nbs/lib/backends/quotes.ipynb #83e7a251
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 from urllib.parse import quote
 
 # %% ../../nbs/lib/backends/quotes.ipynb #4300cf3c
-def leaves(value: object, keys: bool = False) -> Iterator[str]:
-    """The strings and numbers in a nest of lists and dictionaries, with or without the dictionaries' `keys`."""
+def leaves(value: object, keys: bool = False, but: Collection[str] = ()) -> Iterator[str]:
+    """The strings and numbers in a nest of lists and dictionaries, with or without `keys`, `but` for those named."""
     if isinstance(value, Mapping):
-        yield from leaves(list(value.items() if keys else value.values()), keys)
-    elif isinstance(value, list | tuple):
+        value = [(name, part) if keys else part for name, part in value.items() if name not in but]
+    if isinstance(value, list | tuple):
         for part in value:
-            yield from leaves(part, keys)
+            yield from leaves(part, keys, but)
     elif value is not None and not isinstance(value, bool):
         yield str(value)
 

@@ -97,7 +97,7 @@ class Drafter:
         if self._draft[self._next : self._next + 1] == [token]:
             self._next, self._matched = self._next + 1, self._matched + 1
         else:
-            self._next, self._matched = self._after.get(self._cue, 0), _CUE * (self._cue in self._after)
+            self._next, self._matched = self._after.get(self._cue, 0), _CUE if self._cue in self._after else 0
 
     @property
     def has_guess(self) -> bool:

@@ -17,18 +17,6 @@ from .protocol import Prompt, Request
 from ..core.errors import MemlabError
 from ..data.tokens import Tokenizer, ids_by_text
 
-# %% ../../nbs/lib/backends/tokenization.ipynb #66058217
-def _plain_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-
-
-def _plain_text(tokenizer: Tokenizer, ids: Sequence[int], after: Sequence[int] = (), special: bool = False) -> str:
-    before, whole = (
-        tokenizer.decode(part, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
-        for part in (list(after[-4:]), [*after[-4:], *ids])
-    )
-    return whole[len(before) :] if whole.startswith(before) else _plain_text(tokenizer, ids, (), special)
-
 # %% ../../nbs/lib/backends/tokenization.ipynb #cb1af654
 _HIDDEN = re.compile("\ue000([0-9]+)\ue001")  # private-use marks around the number of a piece kept from the template
 
@@ -56,19 +44,14 @@ def _hiding(special: re.Pattern[str], messages: object) -> tuple[Any, list[str]]
     return masked(messages), hidden
 
 # %% ../../nbs/lib/backends/tokenization.ipynb #df44590f
-def _template_ids(tokenizer: Tokenizer, text: str, hidden: Sequence[str]) -> list[int]:
-    ids = []
-    for index, piece in enumerate(_HIDDEN.split(text)):
-        if index % 2:
-            ids += _plain_ids(tokenizer, hidden[int(piece)])
-        else:
-            ids += tokenizer.encode(piece, add_special_tokens=False, verbose=False)
-    return ids
+AS_TRAINED = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 
-# %% ../../nbs/lib/backends/tokenization.ipynb #5e9fa2a1
-def _with_marks(tokenizer: Tokenizer, ids: Sequence[int], prompt: Sequence[int]) -> str:
-    cue, said = (tokenizer.decode(list(part), clean_up_tokenization_spaces=False) for part in (prompt[-8:], ids))
-    return left_open(cue) + said
+
+def _template_ids(tokenizer: Tokenizer, text: str, hidden: Sequence[str]) -> list[int]:
+    plain, ids = ids_by_text(hidden, tokenizer), list[int]()
+    for index, piece in enumerate(_HIDDEN.split(text)):
+        ids += plain[hidden[int(piece)]] if index % 2 else tokenizer.encode(piece, **AS_TRAINED)
+    return ids
 
 # %% ../../nbs/lib/backends/tokenization.ipynb #18c0d437
 def _with_unescaped_lines(text: str) -> str:
@@ -76,9 +59,6 @@ def _with_unescaped_lines(text: str) -> str:
     return "\n".join([text, *(plain for line in lines if (plain := unescaped(line)) != line)])
 
 # %% ../../nbs/lib/backends/tokenization.ipynb #48f1ed83
-AS_TRAINED = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-
-
 class Tokenization:
     """Encodes prompts and decodes replies for one tokenizer, which it never changes."""
 
@@ -94,8 +74,8 @@ class Tokenization:
         self.start = [tokenizer.bos_token_id] if self.adds_start else self.start
 
     def text_ids(self, text: str) -> list[int]:
-        """The ids of plain text: no start token, and no special token however it is spelt."""
-        return _plain_ids(self.tokenizer, text)
+        """The ids of plain text: no start token, and no special token whatever it spells."""
+        return ids_by_text([text], self.tokenizer)[text]
 
     def trained_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of texts as a trainer reads them, with the special tokens that they spell, but no start token."""
@@ -115,50 +95,47 @@ class Tokenization:
         cuts = ((ids[before], ids[before + text], text) for before, text in pairs)
         return [joined[len(own) :] if joined[: len(own)] == own else self.text_ids(text) for own, joined, text in cuts]
 
-    def encode_all(self, prompts: Sequence[tuple[Prompt, Sequence[int] | None]]) -> list[list[int]]:
-        """`encode` for each prompt with its tokens. Many are repeats, which are encoded once."""
-        names = list(map(repr, prompts))
-        distinct = dict(zip(names, prompts, strict=True))
-        texts = [prompt for prompt, tokens in distinct.values() if isinstance(prompt, str) and not tokens]
-        plain = ids_by_text(texts, self.tokenizer)
-        encoded = {name: self._encode(*own, plain) for name, own in distinct.items()}
-        return [encoded[name] for name in names]
-
-    def encode_requests(self, requests: Sequence[Request]) -> list[list[int]]:
-        """The ids that the model reads for each request."""
-        usual = iter(self.encode_all([(own.prompt, own.tokens) for own in requests if not (own.whole or own.tools)]))
-        return [self._request_ids(own) if own.whole or own.tools else next(usual) for own in requests]
-
     def encode(self, prompt: Prompt, tokens: Sequence[int] | None = None) -> list[int]:
         """The ids that the model reads. `tokens` are used for a raw prompt if they spell it."""
-        return self._encode(prompt, tokens, {})
+        return self.encode_requests([Request(prompt, tokens=tuple(tokens or ()))])[0]
 
-    def _encode(self, prompt: Prompt, tokens: Sequence[int] | None, plain: Mapping[str, list[int]]) -> list[int]:
-        if not isinstance(prompt, str):
-            return self._chat_ids(prompt)
-        fits = tokens and max(tokens) < len(self.tokenizer) and self.decode(tokens).lstrip() == prompt.lstrip()
-        return self._opened(list(tokens) if tokens and fits else plain.get(prompt) or self.text_ids(prompt))
+    def encode_requests(self, requests: Sequence[Request]) -> list[list[int]]:
+        """The same for each request. Many are repeats, which are encoded once."""
+        names = [repr((own.prompt, own.tokens, own.tools, own.whole, own.thinking)) for own in requests]
+        distinct = dict(zip(names, requests, strict=True))
+        texts = (own.prompt for own in distinct.values() if not (own.tokens or own.whole))
+        plain = ids_by_text((text for text in texts if isinstance(text, str)), self.tokenizer)
+        encoded = {name: self._request_ids(own, plain) for name, own in distinct.items()}
+        return [encoded[name] for name in names]
 
-    def _opened(self, ids: list[int]) -> list[int]:
+    def encode_pairs(self, pairs: Sequence[tuple[Prompt, str]]) -> list[tuple[list[int], list[int]]]:
+        """The ids of each prompt, and of the text that follows it. A chat with many answers is rendered once."""
+        raw = iter(self.encode_requests([Request(prompt) for prompt, _ in pairs if isinstance(prompt, str)]))
+        names = [None if isinstance(prompt, str) else (repr(prompt), opens_thoughts(text)) for prompt, text in pairs]
+        distinct = dict(zip(names, pairs, strict=True)).items()
+        chats = {name: self.before_answer(chat, text) for name, (chat, text) in distinct if not isinstance(chat, str)}
+        afters = self.continuations([(prompt if isinstance(prompt, str) else "", text) for prompt, text in pairs])
+        return [(chats[name] if name else next(raw), after) for name, after in zip(names, afters, strict=True)]
+
+    def _request_ids(self, request: Request, plain: Mapping[str, list[int]]) -> list[int]:
+        if not isinstance(text := request.prompt, str):
+            return self._chat_ids(text, request)
+        ids = list(request.tokens or ())
+        fits = ids and max(ids) < len(self.tokenizer) and (request.whole or self.decode(ids).lstrip() == text.lstrip())
+        if not fits:
+            ids = self.trained_ids([text])[0] if request.whole else plain.get(text) or self.text_ids(text)
         opening = self.tokenizer.bos_token_id
         return self.start + ids or [self.tokenizer.eos_token_id if opening is None else opening]
-
-    def _request_ids(self, request: Request) -> list[int]:
-        if isinstance(request.prompt, str):
-            tokens = list(request.tokens or ())
-            fits = tokens and max(tokens) < len(self.tokenizer)
-            return self._opened(tokens if fits else self.trained_ids([request.prompt])[0])
-        if not request.whole:
-            return self._chat_ids(request.prompt, request.tools)
-        text = self.chat.before_turn(request.prompt, request.tools, request.thinking)
-        return self.tokenizer.encode(self.as_read(text), add_special_tokens=False, verbose=False)
 
     def as_read(self, rendered: str) -> str:
         """A rendered chat. A named template opens with the start token only if the model uses one."""
         return rendered.removeprefix(self.tokenizer.bos_token or "") if self.next_turn and not self.start else rendered
 
-    def _chat_ids(self, chat: Chat, tools: Tools = ()) -> list[int]:
-        masked, hidden = _hiding(self.special, (chat, tools))
+    def _chat_ids(self, chat: Chat, request: Request) -> list[int]:
+        if request.whole:
+            text = self.as_read(self.chat.before_turn(chat, request.tools, request.thinking))
+            return self.tokenizer.encode(text, **AS_TRAINED)
+        masked, hidden = _hiding(self.special, (chat, request.tools))
         return _template_ids(self.tokenizer, self.as_read(self.chat.prompt(*masked)), hidden)
 
     def before_answer(self, chat: Chat, answer: str, tools: Tools = (), thoughts: str = "") -> list[int]:
@@ -169,24 +146,21 @@ class Tokenization:
             text = re.sub(r"(?:<think>\s*)?</think>\s*\Z", "", text)
         return _template_ids(self.tokenizer, self.as_read(text), hidden)
 
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+    def decode(self, ids: Sequence[int], after: Sequence[int] = (), special: bool = False) -> str:
         """The text of `ids`. SentencePiece drops their first space unless it is told what they come `after`."""
-        return _plain_text(self.tokenizer, ids, after)
+        before, whole = (
+            self.tokenizer.decode(part, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+            for part in (list(after[-4:]), [*after[-4:], *ids])
+        )
+        return whole[len(before) :] if whole.startswith(before) else self.decode(ids, (), special)
 
-    def chat_reply(self, ids: Sequence[int], prompt: Sequence[int]) -> str:
-        """The text of a reply to a chat, with `THOUGHT` in the place of any thoughts."""
-        said = _with_marks(self.tokenizer, ids, prompt)
-        answer = answer_in(said, [])
-        return self.decode(ids) if answer == said else THOUGHT + self.special.sub("", answer)
-
-    def whole_reply(self, request: Request, ids: Sequence[int], prompt: Sequence[int]) -> str:
-        """All of a reply, with a line break for each special token. `THOUGHT` opens it if it holds thoughts."""
+    def reply_text(self, request: Request, ids: Sequence[int], prompt: Sequence[int]) -> str:
+        """`THOUGHT` opens a reply that has thoughts. A whole one keeps them, and has line breaks for special tokens."""
         if isinstance(request.prompt, str):
-            return self.special.sub("\n", _plain_text(self.tokenizer, ids, prompt, special=True))
-        text = _with_unescaped_lines(self.special.sub("\n", _plain_text(self.tokenizer, ids, special=True)))
-        is_led = request.thinking and self.chat.writes_thoughts
-        return THOUGHT + text if is_led or has_thoughts(_with_marks(self.tokenizer, ids, prompt)) else text
-
-    def stops(self, request: Request) -> tuple[str, ...]:
-        """The strings at which a reply to `request` ends."""
-        return request.stop if isinstance(request.prompt, str) else request.stop + self.next_turn
+            text = self.decode(ids, prompt, special=request.whole)
+            return self.special.sub("\n", text) if request.whole else text
+        said = left_open(self.decode(prompt[-8:], special=True)) + (text := self.decode(ids, special=True))
+        if not request.whole:
+            return THOUGHT + self.special.sub("", answer_in(said, [])) if has_thoughts(said) else self.decode(ids)
+        text = _with_unescaped_lines(self.special.sub("\n", text))
+        return THOUGHT + text if (request.thinking and self.chat.writes_thoughts) or has_thoughts(said) else text

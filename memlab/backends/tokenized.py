@@ -6,95 +6,103 @@
 __all__ = ['OVERFLOW', 'TokenModel']
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #357d5717
+import copy
 import re
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
+
+from transformers import PreTrainedConfig
 
 from .chat.thoughts import answer_in
 from .id_scoring import IdScoring
 from .protocol import Reply, Request
 from .sampling import Job
 from .tokenization import Tokenization
+from ..core.attempts import Json
+from ..core.seeds import digest
+from ..data.tokens import Tokenizer
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #7bfd1c84
-def _context_length(config: Any) -> int | None:
+def _context_length(config: PreTrainedConfig) -> int | None:
     limits = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
     return next((limit for limit in limits if limit and limit > 0), None)
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #c95ab5c0
-def _text(model: "TokenModel", request: Request, prompt: list[int], new: list[int]) -> str:
-    said = [token for token in new if token not in model.end_tokens]
-    if request.whole:
-        return model.tokenization.whole_reply(request, said, prompt)
-    if isinstance(request.prompt, str):
-        return model.tokenization.decode(said, after=prompt)
-    return model.tokenization.chat_reply(said, prompt)
-
-
-@dataclass
-class _Ending:
-    """Says whether the tokens so far make a whole reply to `request`."""
-
-    model: "TokenModel"
-    request: Request
-    prompt: list[int]
-    stops: tuple[str, ...]
-    cue: list[int]  # the last two tokens of what is enough
-
-    def __call__(self, new: list[int]) -> bool:
-        if (is_over := new[-1] in self.model.end_tokens) or not (self.stops or self.cue):
-            return is_over
-        text = answer_in(_text(self.model, self.request, self.prompt, new), self.request.prompt)
-        is_enough = bool(self.cue and re.search(rf"{re.escape(self.request.enough)}[^\w\ufffd]", text))
-        return is_enough or any(stop in text for stop in self.stops)
-
-    def may_end(self, new: list[int]) -> bool:
-        if new[-1] in self.model.end_tokens or (self.cue and new[-3:-1] == self.cue):
-            return True
-        if not self.stops:
-            return False
-        piece = " " + self.model.piece(new[-1])  # alone, a token may lose its space, or be a part of a character
-        return "\ufffd" in piece or any(stop[-1:] in piece for stop in self.stops)
-
-# %% ../../nbs/lib/backends/tokenized.ipynb #b5b5e154
-def _drafts(tokenization: Tokenization, requests: Sequence[Request]) -> list[list[int]]:
-    befores = (own.prompt[-32:] if own.draft and isinstance(own.prompt, str) else "" for own in requests)
-    return tokenization.continuations(list(zip(befores, (own.draft for own in requests), strict=True)))
-
-
-def _job(model: "TokenModel", request: Request, ids: list[int], draft: list[int], limit: int) -> Job:
-    # In a chat, the request's own stop strings do not count inside a thinking block.
-    hint = request.stop if isinstance(request.prompt, str) else model.tokenization.next_turn
-    ends = _Ending(model, request, ids, model.tokenization.stops(request), draft[-2:] if request.enough else [])
-    return Job(ids, limit, request.temperature, request.seed, ends, hint, draft, ends.may_end)
-
-# %% ../../nbs/lib/backends/tokenized.ipynb #918014c5
 OVERFLOW = "the model gave NaN scores; try --dtype float32"
 
 
-def _reply(model: "TokenModel", request: Request, job: Job) -> Reply:
-    if job.overflowed:
-        return Reply("", "error", OVERFLOW, len(job.prompt), len(job.new))
-    text = _text(model, request, job.prompt, job.new)
-    for next_turn in () if isinstance(request.prompt, str) else model.tokenization.next_turn:
-        text = text.partition(next_turn)[0]
-    return Reply(text, "stop" if job.ended else "length", "", len(job.prompt), len(job.new))
+class _Writing:
+    """The reply to `request`, whose prompt and draft have these ids."""
+
+    def __init__(self, model: "TokenModel", request: Request, prompt: list[int], draft: list[int]) -> None:
+        self._model, self._request, self._prompt, self._draft = model, request, prompt, draft
+        self._next_turn = () if isinstance(request.prompt, str) else model.tokenization.next_turn
+        self._stops, self._cue = request.stop + self._next_turn, draft[-2:] if request.enough else []
+
+    def _text(self, new: list[int]) -> str:
+        said = [token for token in new if token not in self._model.end_tokens]
+        return self._model.tokenization.reply_text(self._request, said, self._prompt)
+
+    def _ends(self, new: list[int]) -> bool:
+        if (is_over := new[-1] in self._model.end_tokens) or not (self._stops or self._cue):
+            return is_over
+        text = answer_in(self._text(new), self._request.prompt)
+        is_enough = bool(self._cue and re.search(rf"{re.escape(self._request.enough)}[^\w\ufffd]", text))
+        return is_enough or any(stop in text for stop in self._stops)
+
+    def _may_end(self, new: list[int]) -> bool:
+        if new[-1] in self._model.end_tokens or (self._cue and new[-3:-1] == self._cue):
+            return True
+        # Alone, a token may lose its space, or be a part of a character.
+        piece = " " + self._model.piece(new[-1]) if self._stops else ""
+        return "\ufffd" in piece or any(stop[-1:] in piece for stop in self._stops)
+
+    def job(self, limit: int) -> Job:
+        own = self._request
+        hint = own.stop if isinstance(own.prompt, str) else self._next_turn  # thoughts may hold a chat's stop strings
+        return Job(self._prompt, limit, own.temperature, own.seed, self._ends, hint, self._draft, self._may_end)
+
+    def reply(self, job: Job) -> Reply:
+        if job.overflowed:
+            return Reply("", "error", OVERFLOW, len(job.prompt), len(job.new))
+        text = self._text(job.new)
+        for next_turn in self._next_turn:
+            text = text.partition(next_turn)[0]
+        return Reply(text, "stop" if job.ended else "length", "", len(job.prompt), len(job.new))
 
 # %% ../../nbs/lib/backends/tokenized.ipynb #e3009b6e
 class TokenModel(IdScoring):
     """A backend that decodes token ids in this process."""
 
+    tuned: Self | None = None  # the model whose base this is, if it came from `adapter_off`
+
     def __init__(
-        self, name: str, tokenizer: Any, config: Any, ends: frozenset[int], chat_template: str | None, **options: Any
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        config: PreTrainedConfig,
+        ends: frozenset[int],
+        chat_template: str | None,
+        **options: Any,
     ) -> None:
         super().__init__(name, **options)
         self.tokenizer, self.end_tokens = tokenizer, ends
-        self.tokenization, self.context_length = Tokenization(tokenizer, chat_template), _context_length(config)
+        self.tokenization, self.context_length = Tokenization(self.tokenizer, chat_template), _context_length(config)
         chat = ["chat"] if self.tokenization.template else []
         self.abilities = frozenset({"raw", "ids", "score", "score_ids", *chat})
         self._pieces: dict[int, str] = {}
+
+    @cached_property
+    def _tokens_identity(self) -> Json:
+        return {"vocabulary": digest(self.tokenizer.get_vocab())[:16], "chat_template": self.tokenization.template}
+
+    def _as_base(self, name: str) -> Self:
+        base = copy.copy(self)
+        base.name, base.tuned, base.recipe, base.usage = name, self, None, Counter()
+        return base
 
     def piece(self, token: int) -> str:
         """The text of one token by itself."""
@@ -107,17 +115,20 @@ class TokenModel(IdScoring):
         """Extend each job until it is finished, and yield it."""
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        jobs: dict[Job, int] = {}
+        jobs: dict[Job, tuple[int, _Writing]] = {}
         prompts = self.tokenization.encode_requests(requests)
-        drafts = _drafts(self.tokenization, requests)
+        cues = [(own.prompt[-32:] if own.draft and isinstance(own.prompt, str) else "", own.draft) for own in requests]
+        drafts = self.tokenization.continuations(cues)
         for index, (request, ids, draft) in enumerate(zip(requests, prompts, drafts, strict=True)):
             room = self.context_length - len(ids) if self.context_length else request.max_new_tokens
             if room < 1:
                 yield index, Reply("", "error", f"{len(ids)} prompt tokens fill the context of {self.context_length}")
             else:
-                jobs[_job(self, request, ids, draft, min(request.max_new_tokens, room))] = index
+                writing = _Writing(self, request, ids, draft)
+                jobs[writing.job(min(request.max_new_tokens, room))] = index, writing
         for job in self._decode(list(jobs)) if jobs else ():
-            yield jobs[job], _reply(self, requests[jobs[job]], job)
+            index, writing = jobs[job]
+            yield index, writing.reply(job)
 
     def continue_ids(self, rows: Sequence[tuple[list[int], int, int]], temperature: float = 0.0) -> list[list[int]]:
         """Exactly `count` more ids for each (ids, count, seed), for models whose order of tokens spells no text."""

@@ -9,22 +9,11 @@ __all__ = ['CHAT_TEMPLATES', 'chosen_template', 'ChatTemplate', 'opens_with_star
 import re
 from collections.abc import Iterator
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 
+from . import turns
 from .thoughts import left_open
-from memlab.backends.chat.turns import (
-    Chat,
-    Tools,
-    Turn,
-    alternating,
-    as_text,
-    texts_of,
-    with_call_ids,
-    with_json_arguments,
-    with_system_folded,
-    with_thoughts_folded,
-    with_tools_folded,
-)
+from .turns import Chat, Tools, Turn, texts_of
 from ..quotes import leaves, without_quotes
 from ...core.errors import MemlabError, require_choice
 from ...data.tokens import Tokenizer
@@ -97,8 +86,8 @@ def _with_thoughts_named(turn: Turn) -> Turn:
 def _spellings(chat: Chat) -> Iterator[Chat]:
     yield (chat := [_with_thoughts_named(turn) for turn in chat])
     if any(turn.get("tool_calls") for turn in chat):
-        yield (numbered := with_call_ids(chat))
-        yield [with_json_arguments(turn) for turn in numbered]
+        yield (numbered := turns.with_call_ids(chat))
+        yield [turns.with_json_arguments(turn) for turn in numbered]
     yield [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in chat]
 
 # %% ../../../nbs/lib/backends/chat/templates.ipynb #a0e77d38
@@ -112,54 +101,18 @@ def _disguised(turn: Turn) -> Turn:
 def _folds(chat: Chat, tools: Tools, text: str | None) -> Iterator[tuple[Chat, Tools]]:
     """Ever plainer forms of a chat, of which the template made `text`, or None if it rejected it."""
     if text is not None and not _holds(text, _descriptions(tools)):
-        chat, tools = with_tools_folded(chat, tools), ()
+        chat, tools = turns.with_tools_folded(chat, tools), ()
     is_lost = [bool(turn.get("tool_calls")) if text is None else not _holds(text, texts_of(turn)) for turn in chat]
-    yield with_system_folded(chat) if text is None or is_lost[0] else chat, tools
-    for fold in (with_thoughts_folded, as_text):
+    yield turns.with_system_folded(chat) if text is None or is_lost[0] else chat, tools
+    for fold in (turns.with_thoughts_folded, turns.as_text):
         folded = [_disguised(fold(turn)) if lost else turn for turn, lost in zip(chat, is_lost, strict=True)]
         yield folded, tools
-        yield with_system_folded(folded), tools
-    plain = [_disguised(as_text(turn)) for turn in chat]
+        yield turns.with_system_folded(folded), tools
+    plain = [_disguised(turns.as_text(turn)) for turn in chat]
     yield plain, tools
-    yield with_tools_folded(plain, tools), ()
-    yield (turns := alternating(with_tools_folded(plain, tools))), ()
-    yield alternating([{**turn, "role": "user"} for turn in turns]), ()
-
-# %% ../../../nbs/lib/backends/chat/templates.ipynb #d13f961c
-class _Renderer:
-    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
-        self._tokenizer, self._source = tokenizer, _with_fixed_date(source)
-
-    def _attempts(self, chat: Chat, tools: Tools, options: dict[str, bool]) -> Iterator[str | Exception]:
-        for spelling in _spellings(chat):
-            try:
-                text = self._tokenizer.apply_chat_template(
-                    spelling, list(tools) or None, chat_template=self._source, tokenize=False, **options
-                )
-            except Exception as error:  # a template is a program, and can fail in any way
-                yield error
-                continue
-            if isinstance(spelling[0]["content"], str) or "{'type': 'text'" not in text:
-                yield text.replace(_DISGUISE, "")
-
-    def __call__(self, chat: Chat, tools: Tools, wanted: object, **options: bool) -> str:
-        """The text that keeps `wanted`, or else the first that the template gives."""
-        first, errors = None, []
-        for own in self._attempts(chat, tools, options):
-            if isinstance(own, Exception):
-                errors.append(own)
-            elif _holds(own, wanted):
-                return own
-            elif first is None:
-                first = own
-        for form in _folds(chat, tools, first):
-            for own in self._attempts(*form, options):
-                if isinstance(own, str) and _holds(own, wanted):
-                    return own
-                first = own if first is None and isinstance(own, str) else first
-        if first is None:
-            raise MemlabError(f"The chat template rejected the prompt: {without_quotes(str(errors[0]), [chat, tools])}")
-        return first
+    yield turns.with_tools_folded(plain, tools), ()
+    yield (in_turn := turns.alternating(turns.with_tools_folded(plain, tools))), ()
+    yield turns.alternating([{**turn, "role": "user"} for turn in in_turn]), ()
 
 # %% ../../../nbs/lib/backends/chat/templates.ipynb #a657fb96
 _ANSWER, _THOUGHTS = "\ufdd1", "\ufdd2"
@@ -183,7 +136,29 @@ class ChatTemplate:
     """The Jinja in `source`, with the special tokens of `tokenizer`."""
 
     def __init__(self, tokenizer: Tokenizer, source: str) -> None:
-        self._render = _Renderer(tokenizer, source)
+        self._apply = partial(tokenizer.apply_chat_template, chat_template=_with_fixed_date(source), tokenize=False)
+
+    def _render(self, chat: Chat, tools: Tools, wanted: object, **options: bool) -> str:
+        """The text that keeps `wanted`, or else the first that the template gives."""
+        texts, errors = list[str](), []
+
+        def forms() -> Iterator[tuple[Chat, Tools]]:
+            yield chat, tools
+            yield from _folds(chat, tools, texts[0] if texts else None)
+
+        for spelling, offered in ((own, offered) for form, offered in forms() for own in _spellings(form)):
+            try:
+                text = self._apply(spelling, list(offered) or None, **options).replace(_DISGUISE, "")
+            except Exception as error:  # a template is a program, and can fail in any way
+                errors.append(str(error))
+                continue
+            if isinstance(spelling[0]["content"], str) or "{'type': 'text'" not in text:
+                if _holds(text, wanted):
+                    return text
+                texts.append(text)
+        if not texts:
+            raise MemlabError(f"The chat template rejected the prompt: {without_quotes(errors[0], [chat, tools])}")
+        return texts[0]
 
     def prompt(self, chat: Chat, tools: Tools = (), thinking: bool = False) -> str:
         """The chat with the cue for a reply."""

@@ -57,9 +57,9 @@ def transcripts(tokenization: Tokenization, texts: Sequence[str]) -> list[Transc
     if not texts:
         return []
     encoded, made = tokenization.tokenizer(list(texts), return_offsets_mapping=True, **AS_TRAINED), []
-    for text, spelt, spans in zip(texts, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-        ids, ends = tokenization.without_start(spelt), [0, *(end for _, end in spans)]
-        start, *ends = ends[len(spelt) - len(ids) :]
+    for text, all_ids, spans in zip(texts, encoded["input_ids"], encoded["offset_mapping"], strict=True):
+        ids, ends = tokenization.without_start(all_ids), [0, *(end for _, end in spans)]
+        start, *ends = ends[len(all_ids) - len(ids) :]
         made.append(Transcript(text, ids, ends, start))
     return made
 

@@ -16,7 +16,7 @@ from typing import Any
 from ..quotes import leaves
 
 # %% ../../../nbs/lib/backends/chat/turns.ipynb #c2f7b103
-Turn = Mapping[str, Any]
+Turn = Mapping[str, Any]  # as the user's file has it, with whatever else that holds
 Chat = Sequence[Turn]
 Tools = Sequence[Mapping[str, Any]]
 

@@ -10,16 +10,16 @@ __all__ = ['NOT_TRAINED', 'rewrites_base', 'Adapter', 'resize_vocabulary', 'some
 # %% ../../../nbs/lib/backends/checkpoints/adapters.ipynb #e722dcdf
 import re
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 
-from ..local.linear import twin
+from ..loading import Network
+from ..local.linear import shallow_copy
+from ...core.attempts import Json
 from ...core.errors import MemlabError
 
 # %% ../../../nbs/lib/backends/checkpoints/adapters.ipynb #4c9bdc3b
@@ -27,7 +27,7 @@ _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _WRAPPING = re.compile(r"^base_model\.model\.|\.(?:base_layer|original_module|modules_to_save|token_adapter)(?=\.)")
 
 
-def rewrites_base(settings: Mapping[str, Any]) -> bool:
+def rewrites_base(settings: Json) -> bool:
     """Whether PEFT changes the base itself as it puts in an adapter with these settings."""
     return settings.get("init_lora_weights", True) not in _LEAVE_THE_BASE or bool(settings.get("layer_replication"))
 
@@ -38,7 +38,7 @@ class Adapter:
 
     name: str
     revision: str | None
-    settings: Mapping[str, Any]
+    settings: Json
     file: Path
 
     @cached_property
@@ -56,12 +56,12 @@ class Adapter:
         """Those outside the numbered layers, as the embeddings and the head are."""
         return [name for name in self.shapes if not re.search(r"\.\d+\.", name)]
 
-    def fit(self, network: Any) -> int:
+    def fit(self, network: Network) -> int:
         """How many of its weights belong to a linear layer that `network` has."""
         layers = {name for name, _ in network.named_modules()}
         return sum(name.rsplit(".", 2)[0] in layers or name.rsplit(".", 1)[0] in layers for name in self.shapes)
 
-    def saved_tokens(self, network: Any) -> int | None:
+    def saved_tokens(self, network: Network) -> int | None:
         """The size of the vocabulary in any embeddings or head that it brings for `network`."""
         ends = network.get_input_embeddings(), network.get_output_embeddings()
         names = (f"{name}.weight" for name, layer in network.named_modules() if layer in ends)
@@ -69,7 +69,7 @@ class Adapter:
 
 # %% ../../../nbs/lib/backends/checkpoints/adapters.ipynb #13daf580
 @torch.no_grad()
-def resize_vocabulary(network: Any, tokens: int) -> None:
+def resize_vocabulary(network: Network, tokens: int) -> None:
     """Changes `network` in place."""
     if (known := len(network.get_input_embeddings().weight)) == tokens:
         return
@@ -94,7 +94,7 @@ def _misfits(warned: str) -> list[str]:
     return said
 
 
-def with_adapter(base: Any, adapter: Adapter) -> Any:
+def with_adapter(base: Network, adapter: Adapter) -> Network:
     """Changes `base` in place, and returns it inside a `PeftModel`."""
     from peft import PeftModel
 
@@ -112,10 +112,10 @@ def with_adapter(base: Any, adapter: Adapter) -> Any:
     raise MemlabError(f"{said} Was it trained on this base?")
 
 # %% ../../../nbs/lib/backends/checkpoints/adapters.ipynb #166b41ce
-def with_and_without(base: Any, adapter: Adapter) -> tuple[Any, Any]:
-    """The tuned network, and a twin of `base` as it was."""
+def with_and_without(base: Network, adapter: Adapter) -> tuple[Network, Network]:
+    """The tuned network, and a shallow copy of `base` as it was."""
     named = {name: own for name, own in base.named_parameters(remove_duplicate=False) if name in adapter.shapes}
-    before = twin(base, copying=list(named.values()))
+    before = shallow_copy(base, but=list(named.values()))
     tuned = with_adapter(base, adapter)
     for name, weight in named.items():
         if weight.equal(kept := before.get_parameter(name)):
@@ -123,22 +123,22 @@ def with_and_without(base: Any, adapter: Adapter) -> tuple[Any, Any]:
     return tuned, before
 
 # %% ../../../nbs/lib/backends/checkpoints/adapters.ipynb #7d4546d1
-def adapters_of(network: Any) -> list[Any]:
-    """The configurations of the adapters in `network`."""
-    return list(getattr(network, "peft_config", {}).values())
+def adapters_of(network: Network) -> list[Json]:
+    """The settings of each adapter in `network`."""
+    return [vars(config) for config in getattr(network, "peft_config", {}).values()]
 
 
-def unwrapped(network: Any) -> Any:
+def unwrapped(network: Network) -> Network:
     """The transformers model, if `network` is a `PeftModel` around one."""
     return network.get_base_model() if hasattr(network, "get_base_model") else network
 
 
-def without_adapter(network: Any) -> Any:
-    """A twin of `network` with the base's own layers."""
+def without_adapter(network: Network) -> Network:
+    """A shallow copy of `network` with the base's own layers."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    base = twin(unwrapped(network))
+    base = shallow_copy(unwrapped(network))
     for name, layer in reversed(list(base.named_modules())):
         if isinstance(layer, AuxiliaryTrainingWrapper):
             base.set_submodule(name, dict(layer.named_children()).get("token_adapter") or layer.original_module)
@@ -149,18 +149,18 @@ def without_adapter(network: Any) -> Any:
     return base
 
 # %% ../../../nbs/lib/backends/checkpoints/adapters.ipynb #f6e8969a
-def holds_its_base(network: Any) -> bool:
+def holds_its_base(network: Network) -> bool:
     """Whether `without_adapter` gives the model that the tuning started from."""
-    settings = [vars(config) for config in adapters_of(network)]
-    if not settings or any(rewrites_base(own) or own.get("bias", "none") != "none" for own in settings):
-        return False
-    if any(own.get("peft_type") == "ADAPTION_PROMPT" for own in settings):  # its layers are of another kind
+    settings = adapters_of(network)
+    # An adaption prompt's layers are of another kind, which we cannot unwrap.
+    changing = (own.get("bias", "none") != "none" or own["peft_type"] == "ADAPTION_PROMPT" for own in settings)
+    if not settings or any(changing) or any(map(rewrites_base, settings)):
         return False
     is_merged = any(getattr(layer, "merged_adapters", None) for layer in network.modules())
     return not is_merged and not any(weight.requires_grad for weight in without_adapter(network).parameters())
 
 # %% ../../../nbs/lib/backends/checkpoints/adapters.ipynb #b80852fc
-def adapter_state(network: Any) -> str:
+def adapter_state(network: Network) -> str:
     """Which adapters are at work in `network`, and how strongly. Empty if it has none."""
     if not adapters_of(network):
         return ""
@@ -172,8 +172,8 @@ NOT_TRAINED = "the audit would be of its base. Was it saved before it was traine
 
 
 @torch.no_grad()
-def changes_nothing(tuned: Any, base: Any, sample: list[int]) -> bool:
-    cues = [token for config in adapters_of(tuned) for token in getattr(config, "alora_invocation_tokens", None) or ()]
+def changes_nothing(tuned: Network, base: Network, sample: list[int]) -> bool:
+    cues = [token for settings in adapters_of(tuned) for token in settings.get("alora_invocation_tokens") or ()]
     ids = torch.tensor([cues + sample], device=base.device)
     after, before = (own(input_ids=ids, use_cache=False).logits[0, -len(sample) :].float() for own in (tuned, base))
     if not (after - before).abs().max() <= 1e-5 * before.abs().max():
@@ -184,7 +184,7 @@ def changes_nothing(tuned: Any, base: Any, sample: list[int]) -> bool:
 
 # %% ../../../nbs/lib/backends/checkpoints/adapters.ipynb #b5c110d4
 @torch.no_grad()
-def merged(tuned: Any, adapter: Adapter) -> Any:
+def merged(tuned: Network, adapter: Adapter) -> Network:
     """Changes `tuned` in place, and returns a plain network that computes the same."""
     inner, ids = unwrapped(tuned), torch.arange(8, device=tuned.device)[None]
     before = tuned(input_ids=ids, use_cache=False).logits.float()

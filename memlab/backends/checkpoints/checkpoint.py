@@ -7,32 +7,27 @@ __all__ = ['DeviceMap', 'quietly', 'loading', 'load_tokenizer', 'end_tokens', 'f
            'safe_loading', 'Checkpoint', 'same_place', 'open_checkpoint']
 
 # %% ../../../nbs/lib/backends/checkpoints/checkpoint.ipynb #25aaac2a
+import copy
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from .adapters import Adapter, merged, resize_vocabulary, with_adapter
-from .architectures import classes_for, load_whole, skeleton
-from memlab.backends.checkpoints.quantizing import (
-    chosen_quantization,
-    quantization_config,
-    recorded_quantization,
-    require_bitsandbytes,
-)
+from .architectures import AutoClass, classes_for, load_whole
+from .quantizing import bitsandbytes_options, chosen_quantization, recorded_quantization
 from ..hardware import require_room
-from ..loading import BaseNotFound
+from ..loading import BaseNotFound, ModelSource, Network
 from ...core.attempts import Json
 from ...core.errors import MemlabError, first_line
 from ...data.tokens import Tokenizer
@@ -73,15 +68,15 @@ def loading(name: object) -> Iterator[None]:
         raise MemlabError(f"Cannot load {str(name)!r} as a folder or a hub model: {_cause(error)}") from error
 
 # %% ../../../nbs/lib/backends/checkpoints/checkpoint.ipynb #9f0e934b
-def load_tokenizer(name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
-    """The tokenizer of a hub model or a folder."""
+def load_tokenizer(name: "str | Path | Tokenizer", **options: str | bool | None) -> Tokenizer:
+    """The tokenizer of a hub model or a folder. One that is loaded already is returned as it is."""
+    if not isinstance(name, str | Path):
+        return name
     with loading(name):
-        return AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
-        )
+        return AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False} | options, mistral_format=False)
 
 
-def end_tokens(*sources: Any) -> frozenset[int]:
+def end_tokens(*sources: object) -> frozenset[int]:
     """Every token that ends a reply, according to any of some tokenizers and configurations."""
     named = [getattr(source, "eos_token_id", None) for source in sources]
     return frozenset(token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids]))
@@ -99,7 +94,7 @@ def folder_hash(folder: Path) -> str:
     return hashes.hexdigest()
 
 
-def weights_hash(network: Any, state: str = "") -> str:
+def weights_hash(network: Network, state: str = "") -> str:
     """A hash of a network in memory, and of any other `state` that decides what it says."""
     hashes = xxhash.xxh3_128((network.config.to_json_string() + state).encode())
     for parameter in network.parameters():
@@ -124,7 +119,7 @@ def _require_pickles_allowed(name: str | Path) -> None:
         )
 
 
-def safe_loading(name: str | Path, revision: str | None = None) -> dict[str, Any]:
+def safe_loading(name: str | Path, revision: str | None = None) -> dict[str, bool]:
     """Options with which `from_pretrained` runs no code from the model. Weights in pickle files are refused."""
     files = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
     if any(_file_of(name, file, revision) for file in files):
@@ -133,7 +128,7 @@ def safe_loading(name: str | Path, revision: str | None = None) -> dict[str, Any
     return {"use_safetensors": False, "trust_remote_code": False}
 
 # %% ../../../nbs/lib/backends/checkpoints/checkpoint.ipynb #5daf909d
-DeviceMap = str | dict | None
+DeviceMap = str | dict[str, str | int] | None
 
 
 @dataclass(frozen=True)
@@ -142,22 +137,28 @@ class Checkpoint:
 
     name: str
     revision: str
-    config: Any
-    tokenizer: Any
+    config: PreTrainedConfig
+    tokenizer: Tokenizer
     end_tokens: frozenset[int]
-    options: dict[str, Any]
+    options: Json
     base: "Checkpoint | None" = None
     adapter: Adapter | None = None
     quantize: Json = field(default_factory=dict)
     least_tokens: int = 0  # that the embeddings must have room for
 
-    def skeleton(self, kind: Any = None) -> Any:
+    def with_tokenizer(self, own: "Tokenizer | None") -> "Checkpoint":
+        """The same with another tokenizer, if there is one."""
+        ends = self.end_tokens | end_tokens(own)
+        return self if own is None else replace(self, tokenizer=own, end_tokens=ends, least_tokens=len(own))
+
+    def skeleton(self, kind: AutoClass | None = None) -> Network:
         """The network without its weights."""
-        with loading(self.name):
-            return skeleton(kind or self.kind, self.config, self.options["trust_remote_code"])
+        trusted = self.options["trust_remote_code"]
+        with loading(self.name), torch.device("meta"):
+            return (kind or self.kind).from_config(copy.deepcopy(self.config), trust_remote_code=trusted)
 
     @cached_property
-    def kind(self) -> Any:
+    def kind(self) -> AutoClass:
         """The class to load. Of two, an adapter gets the one whose layers it names."""
         kinds, adapter = classes_for(self.config), self.adapter
         return max(kinds, key=lambda kind: adapter.fit(self.skeleton(kind))) if adapter and kinds[1:] else kinds[0]
@@ -191,7 +192,7 @@ class Checkpoint:
         """What the weights take in `dtype`; 0 for quantized ones, whose size the configuration does not give."""
         return 0 if self.quantized_by else self.weight_count * dtype.itemsize
 
-    def load_base(self, device: torch.device, dtype: torch.dtype, device_map: DeviceMap = None) -> Any:
+    def load_base(self, device: torch.device, dtype: torch.dtype, device_map: DeviceMap = None) -> Network:
         """The network that an adapter goes on."""
         assert self.base
         network = replace(self.base, quantize=self.quantize).load(device, dtype, device_map, self.kind)
@@ -200,7 +201,9 @@ class Checkpoint:
                 resize_vocabulary(network, self.resized_to)
         return network
 
-    def load(self, device: torch.device, dtype: torch.dtype, device_map: DeviceMap = None, kind: Any = None) -> Any:
+    def load(
+        self, device: torch.device, dtype: torch.dtype, device_map: DeviceMap = None, kind: AutoClass | None = None
+    ) -> Network:
         """One plain network in evaluation mode, on `device` or spread as `device_map` says. An adapter is merged."""
         with loading(self.name):
             if self.adapter:
@@ -208,9 +211,7 @@ class Checkpoint:
                 return tuned if tuned.active_peft_config.is_prompt_learning else merged(tuned, self.adapter)
             options = safe_loading(self.name, self.options["revision"]) | self.options | {"dtype": dtype}
             if self.quantized_by == "bitsandbytes":
-                require_bitsandbytes(self.name)
-            if self.quantize:
-                options["quantization_config"] = quantization_config(self.quantize, dtype)
+                options |= bitsandbytes_options(self.name, self.quantize, dtype)
             if device_map is None:
                 require_room(self.name, self.weight_bytes(dtype), device)
             # A GPU may have more room than its host, and quantized weights are made for their device.
@@ -233,7 +234,7 @@ def _settings_in(file: Path | None) -> Json:
     return json.loads(file.read_text(encoding="utf-8")) if file else {}
 
 # %% ../../../nbs/lib/backends/checkpoints/checkpoint.ipynb #a1eb87a2
-def _own_tokenizer(name: str, options: Json) -> Tokenizer | None:
+def _own_tokenizer(name: str, options: Json) -> "Tokenizer | None":
     try:
         tokenizer = load_tokenizer(name, **options)
     except MemlabError as error:
@@ -285,26 +286,13 @@ def _open_adapter(name: str, version: str, options: Json, settings: Json, base: 
             raise FileNotFoundError("found no adapter_model.safetensors.")
         _require_pickles_allowed(name)
     own = _own_tokenizer(name, options) if beside("tokenizer_config.json") else None
-    recorded = recorded_quantization(
-        _settings_in(beside("config.json")), beside("README.md"), beside("training_args.bin")
-    )
-    return Checkpoint(
-        name,
-        f"{base.revision}+{version}",
-        base.config,
-        base.tokenizer if own is None else own,
-        base.end_tokens | end_tokens(own),
-        options,
-        base,
-        Adapter(name, options["revision"], settings, weights),
-        quantize={} if base.quantized_by else recorded,
-        least_tokens=0 if own is None else len(own),
-    )
+    config, adapter = _settings_in(beside("config.json")), Adapter(name, options["revision"], settings, weights)
+    rounding = recorded_quantization(config, beside("README.md"), beside("training_args.bin"))
+    found = replace(base, name=name, revision=f"{base.revision}+{version}", options=options, base=base, adapter=adapter)
+    return replace(found, quantize={} if base.quantized_by else rounding, least_tokens=0).with_tokenizer(own)
 
 # %% ../../../nbs/lib/backends/checkpoints/checkpoint.ipynb #86059a28
-def _open(
-    name: str | Path, revision: str | None, trust_remote_code: bool, base: str | Path | None = None
-) -> Checkpoint:
+def _open(name: object, revision: str | None, trust_remote_code: bool, base: str | Path | None = None) -> Checkpoint:
     if not isinstance(name, str | os.PathLike):
         raise MemlabError(f"Expected a hub id or a folder, not {type(name).__name__}. Save the model, and pass that.")
     folder = Path(name).expanduser()
@@ -322,21 +310,16 @@ def _open(
 
 # %% ../../../nbs/lib/backends/checkpoints/checkpoint.ipynb #e2417568
 def open_checkpoint(
-    name: str | Path,
+    name: ModelSource,
     revision: str | None = None,
     trust_remote_code: bool = False,
-    *,
     base: str | Path | None = None,
-    tokenizer: Tokenizer | str | Path | None = None,
-    quantize: str | Mapping[str, Any] | None = None,
+    tokenizer: "Tokenizer | str | Path | None" = None,
+    quantize: str | Json | None = None,
 ) -> Checkpoint:
     """Find a model without loading its weights. `load_model` explains the arguments."""
     found = _open(name, revision, trust_remote_code, base)
-    if tokenizer is not None:
-        given = load_tokenizer(tokenizer, None, trust_remote_code) if isinstance(tokenizer, str | Path) else tokenizer
-        found = replace(
-            found, tokenizer=given, end_tokens=found.end_tokens | end_tokens(given), least_tokens=len(given)
-        )
+    found = found.with_tokenizer(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code))
     if found.tokenizer is None:
         raise MemlabError(f"{found.name} has no tokenizer. Name one with --tokenizer, or tokenizer= in Python.")
     if quantize not in (None, "none") and getattr(found.config, "quantization_config", None):

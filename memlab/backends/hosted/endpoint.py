@@ -46,13 +46,12 @@ def _is_filtered(error: object) -> bool:
     return bool(_FILTERED.search(str(parts)))
 
 # %% ../../../nbs/lib/backends/hosted/endpoint.ipynb #b159d5b3
-def _error_in(response: Any) -> object:
+def _error_in(response: Json) -> object:
     """The error in a response whose status was 200, if there is one."""
     try:
         choice = (response.get("choices") or [{}])[0]
-        return (
-            response.get("error") or choice.get("error") or (choice.get("finish_reason") == "error" and "it broke off")
-        )
+        broke_off = "it broke off" if choice.get("finish_reason") == "error" else None
+        return response.get("error") or choice.get("error") or broke_off
     except (LookupError, TypeError, AttributeError):
         return "its response holds no reply"
 
@@ -62,7 +61,7 @@ class Endpoint:
 
     def __init__(self, base_url: str, model: str, key: str, extra_body: Json, retries: int, timeout: float) -> None:
         self._client = openai.OpenAI(base_url=base_url, api_key=key or "none", max_retries=retries, timeout=timeout)
-        self._model, self._key, self._extra_body = model, key, extra_body
+        self.base_url, self._model, self._key, self._extra_body = base_url, model, key, extra_body
         self.decode: Callable[[Ids], str] = str  # gives the text of a prompt that is sent as ids
 
     def _failure(self, said: str, status: int | None, error: object, body: Json) -> Failure:
@@ -73,9 +72,8 @@ class Endpoint:
 
     def post(self, path: str, body: Json) -> Json | Failure:
         try:
-            response: Any = self._client.post(
-                path, body={"model": self._model} | body | self._extra_body, cast_to=object
-            )
+            sent = {"model": self._model} | body | self._extra_body
+            response: Any = self._client.post(path, body=sent, cast_to=object)
         except ValueError:
             return Failure("the server's response is not JSON")
         except openai.APIError as error:
@@ -112,14 +110,6 @@ def _answer(content: object) -> object:
     return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
 
 
-def _texts_in(value: object) -> list[str]:
-    if isinstance(value, list):
-        return [text for part in value for text in _texts_in(part)]
-    if isinstance(value, dict):
-        return _texts_in([part for name, part in value.items() if name not in _LABELS])
-    return list(leaves(value))
-
-
 def _call_text(call: Json) -> str:
     called = call.get("function") or call.get("custom") or call
     given = called.get("arguments") or called.get("input") or ""
@@ -128,10 +118,10 @@ def _call_text(call: Json) -> str:
 
 def _everything(message: Json) -> str | None:
     """All that a message says, or None if it has no text of any kind."""
-    thoughts = _texts_in([message.get(name) for name in ("reasoning_content", "reasoning", "reasoning_details")])
+    thoughts = [message.get(name) for name in ("reasoning_content", "reasoning", "reasoning_details")]
     calls = [*(message.get("tool_calls") or ()), message.get("function_call")]
-    texts = [*dict.fromkeys(thoughts), *_texts_in([message.get("content"), message.get("refusal")])]
-    texts += map(_call_text, filter(None, calls))
+    said = leaves([message.get("content"), message.get("refusal")], but=_LABELS)
+    texts = [*dict.fromkeys(leaves(thoughts, but=_LABELS)), *said, *map(_call_text, filter(None, calls))]
     return "\n".join(filter(None, texts)) if texts else None
 
 # %% ../../../nbs/lib/backends/hosted/endpoint.ipynb #0ac46651

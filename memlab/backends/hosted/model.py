@@ -20,18 +20,12 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from ..chat.turns import alternating, with_call_ids, with_json_arguments, with_tools_folded
-from memlab.backends.hosted.endpoint import (
-    ONE_WORD,
-    Endpoint,
-    Failure,
-    PromptScores,
-    find_prompt_scores,
-    read_reply,
-    why_not_raw,
-)
-from ..id_scoring import Computed, IdScoring, Pair, computed_once
+from . import endpoint
+from .endpoint import Endpoint, Failure, PromptScores
+from ..id_scoring import IdScoring, Pair
 from ..listings import Listed, listed_scores
-from ..protocol import REMEDIES, THINKING_TOKENS, Ids, Prompt, Reply, Request, TokenScores, remedy
+from ..metering import Answer
+from ..protocol import THINKING_TOKENS, Ids, Prompt, Reply, Request, TokenScores, remedy, thread_safe
 from ..tokenization import Tokenization
 from ...core.attempts import Json
 from ...core.errors import MemlabError, require_at_least, require_choice
@@ -92,16 +86,15 @@ def _plainer(request: Request) -> Request | None:
 class _Server:
     """Gets replies from `endpoint`, and remembers which parameters it rejects."""
 
-    def __init__(self, name: str, base_url: str, endpoint: Endpoint) -> None:
-        self.name, self.base_url, self.endpoint = name, base_url, endpoint
-        self.rejected: set[str] = set(_REALLY_SAMPLE) if base_url == _OPENAI else set()
+    def __init__(self, name: str, endpoint: Endpoint) -> None:
+        self.name, self.endpoint = name, endpoint
+        self.rejected: set[str] = set(_REALLY_SAMPLE) if endpoint.base_url == _OPENAI else set()
 
     def respond(self, request: Request, without: Collection[str] = ()) -> Json | Failure:
         parameters = _parameters(request, self.rejected.union(without))
         fields = _prompt_fields(request, self.rejected)
-        response = self.endpoint.post(
-            "/completions" if "prompt" in fields else "/chat/completions", fields | parameters
-        )
+        path = "/completions" if "prompt" in fields else "/chat/completions"
+        response = self.endpoint.post(path, fields | parameters)
         if not isinstance(response, Failure) or response.is_filtered or response.status not in (400, 422):
             return response
         if request.tools and "tool_choice" not in fields and "auto-tool-choice" in response.said:
@@ -120,7 +113,7 @@ class _Server:
     def reply(self, request: Request) -> Reply:
         response = self.respond(request)
         if not isinstance(response, Failure):
-            return read_reply(response, request.whole)
+            return endpoint.read_reply(response, request.whole)
         if response.is_filtered:
             return Reply("", "refused")
         if response.status in (401, 402, 403, 404):
@@ -129,7 +122,7 @@ class _Server:
         return self.reply(plainer) if plainer else Reply("", "error", response.said)
 
     def unserved(self, failure: Failure) -> MemlabError:
-        return MemlabError(f"{self.base_url} will not serve {self.name}: {failure.said}")
+        return MemlabError(f"{self.endpoint.base_url} will not serve {self.name}: {failure.said}")
 
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #bb2e5d57
 _Job = TypeVar("_Job")
@@ -141,59 +134,17 @@ def _each(call: Callable[[_Job], _Done], jobs: Sequence[_Job], threads: int, in_
     with ThreadPool(min(threads, len(jobs))) as pool:
         yield from (pool.imap if in_order else pool.imap_unordered)(call, jobs)
 
-# %% ../../../nbs/lib/backends/hosted/model.ipynb #61ce22a8
-_ENDPOINTS = {"both": {"raw", "chat"}, "chat": {"chat"}, "completions": {"raw"}}
-
-
-class _Offers:
-    """What `server` can do besides answering a chat."""
-
-    def __init__(self, server: _Server, endpoints: str | None, logprobs: bool) -> None:
-        self._server, self.endpoints, self._logprobs = server, endpoints, logprobs
-
-    @cached_property
-    def why_not_raw(self) -> str:
-        if self.endpoints:
-            return "" if "raw" in _ENDPOINTS[self.endpoints] else REMEDIES["raw"]
-        response = self._server.respond(Request(ONE_WORD, 1))
-        if isinstance(response, Failure) and response.may_pass:
-            warnings.warn(f"Cannot ask what {self._server.name} offers: {response.said}", stacklevel=2)
-            self._logprobs = False
-        elif isinstance(response, Failure) and response.status in (401, 402):
-            raise self._server.unserved(response)
-        return why_not_raw(response)
-
-    def prompt_scores(self) -> PromptScores | None:
-        return None if self.why_not_raw or not self._logprobs else find_prompt_scores(self._server.endpoint)
-
-# %% ../../../nbs/lib/backends/hosted/model.ipynb #5a0c2f29
-def _listing(name: str, scores: PromptScores | None, prompt: str | Ids, count: int = 0) -> list[Listed]:
-    assert scores
-    if isinstance(listed := scores.ask(prompt, count), Failure):
-        advice = "Run again to go on." if listed.may_pass else "If it is too long, set the option context_length."
-        raise MemlabError(f"{name} did not score a text: {listed.said}. {advice}")
-    return listed
-
-# %% ../../../nbs/lib/backends/hosted/model.ipynb #848b8d54
-def _warn_if_short(name: str, count: int, top_k: int | None) -> None:
-    if count < (top_k or 0):
-        warnings.warn(
-            f"{name} lists {count} tokens a position, so chances among the top {top_k} are lower bounds. "
-            f"vLLM lists more with --max-logprobs {top_k}.",
-            stacklevel=3,
-        )
-
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #16db8de6
-def _text_scores(listed: Sequence[Listed]) -> Computed:
-    return [[own.token for own in listed], [own.logprob for own in listed]], len(listed) + 1
+_Scored = tuple[list[str], list[float]]  # a text's tokens, and their log-probabilities
 
 
-def _continuation(prompt: list, whole: list) -> TokenScores:
-    """From the tokens and log-probabilities of a prompt and of a whole text, the scores of what follows the prompt."""
+def _continuation(prompt: _Scored, whole: _Scored) -> TokenScores:
+    """The scores of what follows the prompt in a whole text."""
     return TokenScores(np.array(whole[1][len(commonprefix([prompt[0], whole[0]])) :]))
 
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #318c70e9
 _ANY_TOKENIZER = "openai-community/gpt2"
+_REQUESTS_PER_THREAD = 24
 
 
 class OpenAIModel(IdScoring):
@@ -223,11 +174,11 @@ class OpenAIModel(IdScoring):
         base_url, key = _checked_url(base_url), os.environ.get(api_key_env, "").strip()
         if not key and base_url == _OPENAI:
             raise MemlabError(f"Set {api_key_env} to use {self.name}, or name another server with --base-url.")
-        endpoints = endpoints or ("chat" if base_url == _OPENAI else None)
-        require_choice("endpoints", endpoints or "both", _ENDPOINTS)
-        self._server = _Server(self.name, base_url, Endpoint(base_url, name, key, extra_body or {}, retries, timeout))
-        self._offers = _Offers(self._server, endpoints, logprobs)
+        require_choice("endpoints", endpoints or "both", ("both", "chat", "completions"))
+        self._endpoints, self._logprobs = endpoints or ("chat" if base_url == _OPENAI else None), logprobs
+        self._server = _Server(self.name, Endpoint(base_url, name, key, extra_body or {}, retries, timeout))
         self.context_length, self._threads = context_length, concurrency
+        self.in_flight = _REQUESTS_PER_THREAD * concurrency
         self._identity: Json = {"backend": "openai", "id": name, "base_url": base_url}
         # Some servers take a key in the body, so only a hash of it is recorded.
         self._identity |= {"tokenizer": tokenizer, "extra_body": extra_body and digest(extra_body)[:16]}
@@ -239,23 +190,35 @@ class OpenAIModel(IdScoring):
     def tokenizer(self) -> Tokenizer:
         from memlab.backends.checkpoints.checkpoint import load_tokenizer
 
-        return load_tokenizer(self._identity["tokenizer"])
+        return thread_safe(load_tokenizer(self._identity["tokenizer"]))
 
     @cached_property
     def tokenization(self) -> Tokenization:  # type: ignore[override]
         return Tokenization(self.tokenizer)
 
     @cached_property
+    def _why_not_raw(self) -> str:
+        if self._endpoints:
+            return remedy("raw") if self._endpoints == "chat" else ""
+        response = self._server.respond(Request(endpoint.ONE_WORD, 1))
+        if isinstance(response, Failure) and response.may_pass:
+            warnings.warn(f"Cannot ask what {self.name} offers: {response.said}", stacklevel=2)
+            self._logprobs = False
+        elif isinstance(response, Failure) and response.status in (401, 402):
+            raise self._server.unserved(response)
+        return endpoint.why_not_raw(response)
+
+    @cached_property
     def _scores(self) -> PromptScores | None:
-        if not (found := self._offers.prompt_scores()):
+        if self._why_not_raw or not self._logprobs or not (found := endpoint.find_prompt_scores(self._server.endpoint)):
             return None
         self.context_length = self.context_length or found.endpoint.context_length()
         return found.with_ids(self.tokenization)
 
     def _lack(self, ability: str) -> str:
         if ability == "raw":
-            return self._offers.why_not_raw
-        if ability == "chat" and self._offers.endpoints != "completions":
+            return self._why_not_raw
+        if ability == "chat" and self._endpoints != "completions":
             return ""
         if ability in ("score", "score_ids") and self._scores:
             advice = "gives log-probabilities for text only; if it takes token ids, name its own --tokenizer"
@@ -291,17 +254,24 @@ class OpenAIModel(IdScoring):
     def _kind_of_scores(self, top_k: int | None) -> str:
         return f"{super()._kind_of_scores(top_k)} from {self._listed_for(top_k)}"
 
+    def _listing(self, prompt: str | Ids, count: int = 0) -> list[Listed]:
+        assert self._scores
+        if isinstance(listed := self._scores.ask(prompt, count), Failure):
+            advice = "Run again to go on." if listed.may_pass else "If it is too long, set the option context_length."
+            raise MemlabError(f"{self.name} did not score a text: {listed.said}. {advice}")
+        return listed
+
     def _score(self, sequences: Sequence[Pair], top_k: int | None) -> Iterable[TokenScores]:
-        count = self._listed_for(top_k)
-        _warn_if_short(self.name, count, top_k)
+        if (count := self._listed_for(top_k)) < (top_k or 0):
+            bounds = f"{self.name} lists {count} tokens a position, so chances among the top {top_k} are lower bounds."
+            warnings.warn(f"{bounds} vLLM lists more with --max-logprobs {top_k}.", stacklevel=2)
+        listings = _each(lambda own: self._listing(own[0] + own[1], count)[len(own[0]) - 1 :], sequences, self._threads)
+        return (listed_scores(listed, top_k) for listed in listings)
 
-        def scored(pair: Pair) -> TokenScores:
-            return listed_scores(_listing(self.name, self._scores, pair[0] + pair[1], count)[len(pair[0]) - 1 :], top_k)
-
-        return _each(scored, sequences, self._threads)
-
-    def _score_texts(self, texts: list[str]) -> Iterator[Computed]:
-        return _each(lambda text: _text_scores(_listing(self.name, self._scores, text)), texts, self._threads)
+    def _score_texts(self, texts: list[str]) -> Iterator[tuple[int, Answer[_Scored]]]:
+        for index, listed in enumerate(_each(self._listing, texts, self._threads)):
+            scored = [own.token for own in listed], [own.logprob for own in listed]
+            yield index, Answer(scored, {"prompt_tokens": len(listed) + 1})
 
     def score(self, pairs: Sequence[tuple[Prompt, str]]) -> list[TokenScores]:
         self.require("score", purpose="Scoring")
@@ -311,6 +281,6 @@ class OpenAIModel(IdScoring):
         if len(raw) < len(pairs):
             raise MemlabError(f"To score a chat on {self.name}, name its own --tokenizer, with a chat template.")
         texts = [text for pair in raw for text in pair if text]
-        found = computed_once(self, "text scores", texts, self._score_texts)
-        read: dict[str, list] = {"": [[], []]} | dict(zip(texts, found, strict=True))
+        found = self._once(self._keys("text scores", texts), texts, self._score_texts, lambda scored: scored)
+        read: dict[str, _Scored] = {"": ([], [])} | dict(zip(texts, found, strict=True))
         return [_continuation(read[prompt], read[whole]) for prompt, whole in raw]

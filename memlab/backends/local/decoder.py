@@ -9,32 +9,34 @@ __all__ = ['COVERED', 'covers', 'Decoder', 'disagreement', 'tolerated_disagreeme
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch._dynamo.exc import TorchDynamoException
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..checkpoints.adapters import adapters_of
 from ..hardware import to_device, varying_shapes
+from ..loading import Network
 from .attention import ATTENTION, KeyValueCache, Step, attends_at_once, step_for
 from .fusing import compile_layers, fuse_norms, fuse_rotations, uncompile_layers
 from .graphs import SIZES, Replayer
 from .layout import Layout, flat, passes
-from .linear import quick_twin
+from .linear import Forward, quick_copy
+from ...core.attempts import Json
 from ...core.errors import first_line
 
 # %% ../../../nbs/lib/backends/local/decoder.ipynb #77460cb3
 COVERED = frozenset({"llama", "mistral", "qwen2", "qwen3", "olmo", "olmo2", "gpt_neox", "gpt2"})
 
 
-def _reads_the_sequence(adapter: Any) -> bool:
+def _reads_the_sequence(settings: Json) -> bool:
     """Most adapters treat each token by itself, and so do not mind that a row holds many sequences."""
-    waits_for_cue = bool(getattr(adapter, "alora_invocation_tokens", None))
-    return adapter.is_prompt_learning or waits_for_cue or adapter.peft_type in ("ADAPTION_PROMPT", "XLORA")
+    has_prompt_or_cue = "num_virtual_tokens" in settings or settings.get("alora_invocation_tokens")
+    return bool(has_prompt_or_cue) or settings["peft_type"] in ("ADAPTION_PROMPT", "XLORA")
 
 
-def covers(network: Any, tokens: int) -> bool:
+def covers(network: Network, tokens: int) -> bool:
     """Whether a `Decoder` computes what `network` would, on sequences of up to `tokens`."""
     config = network.config
     if config.model_type not in COVERED or getattr(config, "is_heterogeneous", False):
@@ -48,7 +50,7 @@ def covers(network: Any, tokens: int) -> bool:
     )
 
 # %% ../../../nbs/lib/backends/local/decoder.ipynb #a8befdc3
-def _forward(network: Any, step: Step, **options: Any) -> Any:
+def _forward(network: Network, step: Step, **options: bool) -> CausalLMOutputWithPast:
     inputs = {"input_ids": step.ids[None], "position_ids": step.positions[None], "memlab_step": step} | options
     with varying_shapes():
         try:
@@ -63,15 +65,15 @@ _REPAYS_COMPILING = 3e16  # tokens times weights: four million tokens of a 7B mo
 _CHEAPEST_PASS = 256  # tokens; fewer take as long, since all weights must still be read
 
 
-def _outputs(network: Any, step: Step) -> torch.Tensor:
+def _outputs(network: Network, step: Step) -> torch.Tensor:
     return _forward(network, step).logits[0]
 
 
 class Decoder:
-    """Runs layouts on a twin of `network`, with the quicker layers that `quick_twin` explains."""
+    """Runs layouts on a shallow copy of `network`, with the quicker layers that `quick_copy` explains."""
 
-    def __init__(self, network: Any, pack: bool = True, forwards: Mapping[str, Any] = {}) -> None:
-        self.network, self.device = quick_twin(network, pack, forwards), network.device
+    def __init__(self, network: Network, pack: bool = True, forwards: Mapping[str, Forward] = {}) -> None:
+        self.network, self.device = quick_copy(network, pack, forwards), network.device
         self.head = self.network.get_output_embeddings()
         self.network.set_output_embeddings(torch.nn.Identity())
         self.network.config._attn_implementation = ATTENTION
@@ -79,9 +81,8 @@ class Decoder:
         fuse_rotations(self.network)
         self._replay = Replayer(partial(_outputs, self.network), self.device) if attends_at_once(self.device) else None
         # Layers with a `forward` of their own would each be compiled apart.
-        self._until_compiling = (
-            _REPAYS_COMPILING / network.num_parameters() if self._replay and not forwards else np.inf
-        )
+        may_compile = self._replay and not forwards
+        self._until_compiling = _REPAYS_COMPILING / network.num_parameters() if may_compile else np.inf
 
     def cache(self, size: int, capacity: int) -> KeyValueCache:
         """Room for `size` sequences to grow to `capacity` tokens."""
@@ -129,7 +130,7 @@ class Decoder:
 
 # %% ../../../nbs/lib/backends/local/decoder.ipynb #7968624a
 @torch.inference_mode()
-def disagreement(decoder: Decoder, network: Any, sample: list[int]) -> float:
+def disagreement(decoder: Decoder, network: Network, sample: list[int]) -> float:
     """From 0, if both give the same logits on parts of `sample`, to about 1 if they are unrelated."""
     trial, cache, any_two = sorted([sample[:10], sample[:3] + sample[-7:]]), decoder.cache(2, 10), np.arange(2)
     [(_, opening)] = passes([ids[:8] for ids in trial], 100, 100)

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from ..loading import Network
 from .attention import Step, attend
 
 # %% ../../../nbs/lib/backends/local/fusing.ipynb #e0bd90b3
-def fuse_norms(network: Any) -> None:
-    """Changes `network` in place, so give it only a twin."""
+def fuse_norms(network: Network) -> None:
+    """Changes `network` in place, so give it only a shallow copy."""
     for name, norm in list(network.named_modules()):
         if type(norm).__name__.endswith("RMSNorm") and norm.weight.dtype == next(network.parameters()).dtype:
             fused = torch.nn.RMSNorm(norm.weight.shape, norm.variance_epsilon, device="meta")
@@ -33,7 +34,9 @@ _ALIKE = ("LlamaAttention", "MistralAttention", "Qwen2Attention", "Qwen3Attentio
 
 
 class _SelfAttention(torch.nn.Module):
-    def forward(self: Any, hidden_states: torch.Tensor, position_embeddings: Any, memlab_step: Step, **_: Any) -> Any:
+    def forward(
+        self: Any, hidden_states: torch.Tensor, position_embeddings: list[torch.Tensor], memlab_step: Step, **_: object
+    ) -> tuple[torch.Tensor, None]:
         projections = self.q_proj, self.k_proj, self.v_proj
         query, key, value = (own(hidden_states).unflatten(-1, (-1, self.head_dim)) for own in projections)
         if hasattr(self, "q_norm"):
@@ -44,23 +47,23 @@ class _SelfAttention(torch.nn.Module):
         return self.o_proj(found.flatten(2)), weights
 
 
-def fuse_rotations(network: Any) -> None:
+def fuse_rotations(network: Network) -> None:
     """Changes `network` in place. Each layer keeps its weights, adapters and hooks, and gets the code above."""
     for layer in network.modules():
         if type(layer).__name__ in _ALIKE:
             layer.__class__ = _SelfAttention
 
 # %% ../../../nbs/lib/backends/local/fusing.ipynb #8193b6da
-def _layers(network: Any) -> torch.nn.ModuleList:
+def _layers(network: Network) -> torch.nn.ModuleList:
     return next(own for own in network.modules() if isinstance(own, torch.nn.ModuleList))
 
 
-def compile_layers(network: Any) -> None:
+def compile_layers(network: Network) -> None:
     """The compiler runs when the layers are next used."""
     for layer in _layers(network):
         layer.forward = torch.compile(layer.forward, dynamic=True)
 
 
-def uncompile_layers(network: Any) -> None:
+def uncompile_layers(network: Network) -> None:
     for layer in _layers(network):
         del layer.forward

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
+from ..loading import Network
 from .model import TransformersModel
 from .padded import PaddedReading
 
 # %% ../../../nbs/lib/backends/local/gradients.ipynb #35f15ea2
-def swap_gradients(network: Any, prompt: Sequence[int], continuation: Sequence[int]) -> torch.Tensor:
+def swap_gradients(network: Network, prompt: Sequence[int], continuation: Sequence[int]) -> torch.Tensor:
     """The slope of the continuation's mean loss for every (prompt position, token). No weight gets a gradient."""
     ids = torch.tensor([[*prompt, *continuation]], device=network.device)
     embedding = network.get_input_embeddings()

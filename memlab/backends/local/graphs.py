@@ -8,10 +8,10 @@ __all__ = ['SIZES', 'Replayer']
 # %% ../../../nbs/lib/backends/local/graphs.ipynb #7e03c80b
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..hardware import to_device
 from .attention import AtOnce, KeyValueCache, Step
@@ -32,12 +32,12 @@ def _filled(layout: Layout, cache: KeyValueCache) -> np.ndarray:
 _MOST_SEQUENCES = 65535  # in one call to a kernel
 
 
-def _head_by_head(attend: AtOnce, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: Any) -> Any:
+def _head_by_head(attend: AtOnce, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
     width = query.shape[-1]
     return attend(query.view(-1, 1, width), keys.view(1, -1, width), values.view(1, -1, width), scale).view_as(query)
 
 
-def _step(tokens: torch.Tensor, cache: KeyValueCache) -> Step:
+def _step(tokens: Tensor, cache: KeyValueCache) -> Step:
     ids, positions, slot_starts = tokens
     by_head = cache.queries_per_key > 1 and len(ids) * cache.heads <= _MOST_SEQUENCES
     heads, queries = (cache.heads, cache.queries_per_key) if by_head else (1, 1)
@@ -52,7 +52,7 @@ class _Recorder:
     def __init__(self, device: torch.device) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
-    def __call__(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    def __call__(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):  # torch.cuda.graph would also wait, and empty the allocator's cache
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -61,7 +61,7 @@ class _Recorder:
             finally:
                 graph.capture_end()
 
-        def replay() -> torch.Tensor:
+        def replay() -> Tensor:
             graph.replay()
             return output
 
@@ -74,18 +74,18 @@ _MOST_RECORDINGS = 64
 class Replayer:
     """Runs small passes of `forward` as CUDA graphs."""
 
-    def __init__(self, forward: Callable[[Step], torch.Tensor], device: torch.device) -> None:
+    def __init__(self, forward: Callable[[Step], Tensor], device: torch.device) -> None:
         self._forward, self._device = forward, device
         self.forget()
 
     def forget(self) -> None:
         self._record = _Recorder(self._device)
-        self._recordings: dict[tuple[int, ...], tuple[torch.Tensor, Callable[[], torch.Tensor]]] = {}
+        self._recordings: dict[tuple[int, ...], tuple[Tensor, Callable[[], Tensor]]] = {}
 
-    def _run(self, tokens: torch.Tensor, cache: KeyValueCache) -> torch.Tensor:
+    def _run(self, tokens: Tensor, cache: KeyValueCache) -> Tensor:
         return self._forward(_step(tokens, cache))
 
-    def __call__(self, layout: Layout, cache: KeyValueCache, ids: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, layout: Layout, cache: KeyValueCache, ids: Tensor | None = None) -> Tensor:
         """The output for each of the layout's tokens, or for `ids` in their place, and for the filling after them."""
         [tokens] = to_device(self._device, _filled(layout, cache))
         if ids is not None:

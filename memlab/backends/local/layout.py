@@ -53,7 +53,7 @@ def shared_opening(earlier: Sequence[int], sequence: Sequence[int]) -> int:
 def copies_along(slots: np.ndarray, shared: np.ndarray) -> np.ndarray:
     """A layout's `copies`, where each of `slots` takes its first `shared` positions from the one before it."""
     is_own = np.arange(shared.max()) >= shared[:, None]
-    readers = np.maximum.accumulate(is_own * np.arange(len(slots))[:, None])
+    readers = np.maximum.accumulate(np.where(is_own, np.arange(len(slots))[:, None], 0))
     takers, positions = np.nonzero(~is_own)
     return np.stack([slots[takers], slots[readers[takers, positions]], positions])
 

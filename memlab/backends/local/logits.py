@@ -18,9 +18,8 @@ _IN_CACHE = 16  # rows that a CPU can go over several times without fetching the
 def reduced(logits: torch.Tensor, ids: torch.Tensor, top_k: int | None) -> torch.Tensor:
     """A row of figures for each of `ids`, from the row of `logits` that predicts it."""
     if logits.is_cpu and len(ids) > _IN_CACHE:
-        return torch.cat(
-            [reduced(*part, top_k) for part in zip(logits.split(_IN_CACHE), ids.split(_IN_CACHE), strict=True)]
-        )
+        parts = zip(logits.split(_IN_CACHE), ids.split(_IN_CACHE), strict=True)
+        return torch.cat([reduced(*part, top_k) for part in parts])
     logprobs = logits.float().log_softmax(-1)
     true = logprobs.gather(1, ids[:, None])
     if top_k == 0:

@@ -6,13 +6,16 @@
 __all__ = ['LowRank', 'fuse_adapters']
 
 # %% ../../../nbs/lib/backends/local/low_rank.ipynb #c54bdab6
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import linear
 
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
+
 # %% ../../../nbs/lib/backends/local/low_rank.ipynb #fe283082
-def _dora_factors(layer: Any, adapter: str, change: torch.Tensor) -> torch.Tensor:
+def _dora_factors(layer: "LoraLayer", adapter: str, change: torch.Tensor) -> torch.Tensor:
     from peft.utils.integrations import dequantize_module_weight
 
     weight = dequantize_module_weight(layer.base_layer).float()
@@ -24,7 +27,7 @@ class LowRank(torch.nn.Module):
     """What one of PEFT's linear LoRA layers computes, without gradients. `dtype` is the network's."""
 
     @torch.no_grad()
-    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
+    def __init__(self, layer: "LoraLayer", dtype: torch.dtype) -> None:
         super().__init__()
         [adapter] = layer.active_adapters
         self.base_layer, self.in_features, self.out_features = layer.base_layer, layer.in_features, layer.out_features
@@ -49,30 +52,23 @@ class LowRank(torch.nn.Module):
             outputs.add_(linear(narrow, self.up), alpha=self.scale)
         if self.factors is None:
             return outputs
-        return (
-            outputs.mul_(self.factors)
-            if self.bias is None
-            else outputs.sub_(self.bias).mul_(self.factors).add_(self.bias)
-        )
+        if self.bias is None:
+            return outputs.mul_(self.factors)
+        return outputs.sub_(self.bias).mul_(self.factors).add_(self.bias)
 
 # %% ../../../nbs/lib/backends/local/low_rank.ipynb #988cfdbc
-def _is_plain_lora(layer: Any) -> bool:
-    kind = type(layer)
-    if not kind.__module__.startswith("peft.tuners.lora") or kind.__name__ not in (
-        "Linear",
-        "Linear4bit",
-        "Linear8bitLt",
-    ):
-        return False
-    if layer.merged or layer.disable_adapters or len(layer.active_adapters) != 1:
+def _is_plain_lora(layer: "LoraLayer") -> bool:
+    is_lora = type(layer).__module__.startswith("peft.tuners.lora")
+    is_linear = is_lora and type(layer).__name__ in ("Linear", "Linear4bit", "Linear8bitLt")
+    if not is_linear or layer.merged or layer.disable_adapters or len(layer.active_adapters) != 1:
         return False
     [adapter] = layer.active_adapters
     is_known = adapter not in layer.lora_variant or layer.use_dora[adapter]
     return is_known and adapter in layer.lora_B and layer.lora_B[adapter].bias is None
 
 
-def fuse_adapters(network: Any) -> None:
-    """Changes `network` in place, so give it only a twin."""
+def fuse_adapters(network: torch.nn.Module) -> None:
+    """Changes `network` in place, so give it only a shallow copy."""
     for name, layer in list(network.named_modules()):
         if _is_plain_lora(layer):
             network.set_submodule(name, LowRank(layer, next(network.parameters()).dtype))

@@ -6,190 +6,171 @@
 __all__ = ['TransformersModel']
 
 # %% ../../../nbs/lib/backends/local/model.ipynb #8aa6271e
-import copy
-from collections import Counter
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig
 
-from ..checkpoints.adapters import NOT_TRAINED
+from ..checkpoints.adapters import NOT_TRAINED, changes_nothing
 from ..checkpoints.checkpoint import end_tokens, load_tokenizer, open_checkpoint
-from ..hardware import Result, backing_off, free_memory, pass_tokens
+from ..hardware import Result, Runner, Work, backing_off, free_memory, pass_tokens
 from ..id_scoring import Pair
+from ..loading import Network, TransformersOptions
 from .attention import key_shape
 from .continuous_batching import ContinuousBatching
 from .linear import SAMPLE
-from .networks import Networks
+from .networks import Networks, is_mixed
 from .padded import Padded, PaddedReading
 from .reading import Reading
 from .weights import InMemory, OnDisk
-from ..protocol import THINKING_TOKENS, Prompt, TokenScores
+from ..protocol import Model, Prompt, Request, TokenScores
 from ..sampling import Job
 from ..tokenized import TokenModel
 from ...core.attempts import Json
 from ...core.errors import MemlabError, require_at_least
 from ...core.seeds import digest
+from ...data.tokens import Tokenizer
 
 # %% ../../../nbs/lib/backends/local/model.ipynb #27d4aef1
-def _tokenizer_for(network: Any, given: Any, trust_remote_code: bool) -> Any:
-    tokenizer = network.config.name_or_path if given is None else given
-    if not isinstance(tokenizer, str | Path):
-        return tokenizer
-    if not tokenizer:
+def _opened(source: "str | Path | Network", own: TransformersOptions) -> tuple[OnDisk | InMemory, Tokenizer]:
+    if isinstance(source, str | Path):
+        found = open_checkpoint(source, own.revision, own.trust_remote_code, own.base, own.tokenizer, own.quantize)
+        return OnDisk(found, own.device, own.dtype, own.device_map), found.tokenizer
+    if own.base is not None or own.quantize is not None:
+        raise MemlabError("A model in memory is audited as it is, so leave out the options base and quantize.")
+    if not (name := own.tokenizer or source.config.name_or_path):
         raise MemlabError("This model does not say where its tokenizer is: load_model(model, tokenizer=...).")
-    return load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
+    return InMemory(source, own.dtype == "mixed"), load_tokenizer(name, trust_remote_code=own.trust_remote_code)
 
 # %% ../../../nbs/lib/backends/local/model.ipynb #f2a617d3
-def _cache_width(config: Any) -> int:
+def _cache_width(config: PreTrainedConfig) -> int:
     """The numbers that a token leaves in the key-value cache. Layers may differ, as Gemma 4's do."""
     differ = getattr(config, "is_heterogeneous", False)
     layers = config.per_layer_config if differ else [config] * config.num_hidden_layers
     return sum(2 * heads * width for heads, width in map(key_shape, layers))
 
 
-def _sequence_bytes(config: Any, dtype: torch.dtype, tokens: int) -> int:
+def _sequence_bytes(config: PreTrainedConfig, dtype: torch.dtype, tokens: int) -> int:
     """What one sequence needs: its cache, and a few rows of logits."""
     return _cache_width(config) * dtype.itemsize * tokens + 16 * config.vocab_size
 
-# %% ../../../nbs/lib/backends/local/model.ipynb #a6474c39
-def _wanted_layers(name: str, depth: int, layers: Sequence[int] | None) -> list[int]:
-    if layers is not None and not all(-depth <= layer < depth for layer in layers):
-        raise MemlabError(f"{name} has layers 0 to {depth - 1}, not {list(layers)}.")
-    return list(range(depth)) if layers is None else [layer % depth for layer in layers]
-
 # %% ../../../nbs/lib/backends/local/model.ipynb #d40a573f
-def _computed_states(model: "TransformersModel", prompts: dict[str, Prompt], layers: list[int]) -> dict[str, bytes]:
-    """The activations of some named prompts, under the keys NAME/LAYER."""
-    sequences = model.tokenization.encode_all([(prompt, None) for prompt in prompts.values()])
-    model._check_fits(longest := max(map(len, sequences), default=0))
-    states = model._read(sequences, longest, lambda reading, own: reading.last_states(own, layers), _is_finite)
-    if not all(map(_is_finite, states)):
-        raise MemlabError(f"{model.name} gave NaN activations; try --dtype float32.")
-    model.usage.update(calls=len(sequences), prompt_tokens=sum(map(len, sequences)))
-    named = zip(prompts, states, strict=True)
-    return {f"{name}/{layer}": own[at].tobytes() for name, own in named for at, layer in enumerate(layers)}
-
-
 def _is_finite(numbers: np.ndarray) -> bool:
     return bool(np.isfinite(numbers).all())
 
+
+def _states(model: "TransformersModel", prompts: Sequence[Prompt], layers: list[int]) -> list[np.ndarray]:
+    sequences = model.tokenization.encode_requests([Request(prompt) for prompt in prompts])
+    model._check_fits(longest := max(map(len, sequences), default=0))
+    found = model._run(lambda due, size: model._reading(longest, size).last_states(due, layers), sequences, _is_finite)
+    states = [state for _, state in sorted(found)]
+    if not all(map(_is_finite, states)):
+        raise MemlabError(f"{model.name} gave NaN activations; try --dtype float32.")
+    model.usage.update(calls=len(sequences), prompt_tokens=sum(map(len, sequences)))
+    return states
+
 # %% ../../../nbs/lib/backends/local/model.ipynb #163c58f5
 def _cached_states(model: "TransformersModel", prompts: Sequence[Prompt], layers: list[int]) -> np.ndarray:
-    identity = digest(model.identity())
-    names = [digest(identity, "activations", prompt) for prompt in prompts]
-    keys = {name: [f"{name}/{layer}" for layer in layers] for name in names}
-    read = partial(np.frombuffer, dtype=np.float32)
-    stored = model.cache.read(chain.from_iterable(keys.values()), read) if model.cache else {}
-    due = {name: prompt for name, prompt in zip(names, prompts, strict=True) if not stored.keys() >= set(keys[name])}
-    fresh = _computed_states(model, due, layers)
+    keys = [tuple(f"{name}/{layer}" for layer in layers) for name in model._keys("activations", prompts)]
+    stored = model.cache.read(chain(*keys), partial(np.frombuffer, dtype=np.float32)) if model.cache else {}
+    due = {own: prompt for own, prompt in zip(keys, prompts, strict=True) if not stored.keys() >= set(own)}
+    fresh = dict(zip(chain(*due), chain(*_states(model, list(due.values()), layers)), strict=True))
     if model.cache:
-        model.cache.write(fresh)
-    model.usage["cached"] += len(keys) - len(due)
-    stored |= {key: read(value) for key, value in fresh.items()}
-    return np.array([[stored[key] for key in keys[name]] for name in names])
+        model.cache.write({key: state.tobytes() for key, state in fresh.items()})
+    model.usage["cached"] += len(set(keys)) - len(due)
+    stored |= fresh
+    return np.array([[stored[key] for key in own] for own in keys])
 
 # %% ../../../nbs/lib/backends/local/model.ipynb #dd079c55
 class TransformersModel(TokenModel):
     """A causal language model run by transformers. `load_model` explains `source` and the options."""
 
-    tuned: "TransformersModel | None" = None  # the model whose base this is, if it came from `adapter_off`
-    lent: Any = None  # the caller's own network, if it was given one
-
-    def __init__(
-        self,
-        source: Any,
-        *,
-        base: str | Path | None = None,
-        tokenizer: Any = None,
-        quantize: str | Json | None = None,
-        device: str | None = None,
-        device_map: str | dict | None = None,
-        dtype: str | None = None,
-        chat_template: str | None = None,
-        batch_size: int | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
-        thinking_tokens: int = THINKING_TOKENS,
-        cache: bool = True,
-        max_queries: int | None = None,
-    ) -> None:
-        require_at_least(1, batch_size=1 if batch_size is None else batch_size)
-        if isinstance(source, str | Path):
-            found = open_checkpoint(
-                source, revision, trust_remote_code, base=base, tokenizer=tokenizer, quantize=quantize
-            )
-            weights: OnDisk | InMemory = OnDisk(found, device, dtype, device_map)
-            self.checkpoint, tokenizer = found, found.tokenizer
-        elif base is not None or quantize is not None:
-            raise MemlabError("A model in memory is audited as it is, so leave out the options base and quantize.")
-        else:
-            weights, self.lent = InMemory(source, dtype == "mixed"), source
-            tokenizer = _tokenizer_for(source, tokenizer, trust_remote_code)
-        options = {"cache": cache, "max_queries": max_queries, "thinking_tokens": thinking_tokens}
+    def __init__(self, source: "str | Path | Network", **options: Any) -> None:
+        own = TransformersOptions.taken_from(options)
+        require_at_least(1, batch_size=1 if own.batch_size is None else own.batch_size)
+        weights, tokenizer = _opened(source, own)
         ends = weights.ends | end_tokens(tokenizer)
-        super().__init__(weights.name, tokenizer, weights.config, ends, chat_template, **options)
-        self.networks = Networks(weights, self.tokenization.encode(SAMPLE)[: self.context_length])
-        self.config, self._vocabulary = weights.config.get_text_config(), digest(tokenizer.get_vocab())[:16]
+        super().__init__(weights.name, tokenizer, weights.config, ends, own.chat_template, **options)
+        self.weights, self.config = weights, weights.config.get_text_config()
+        self.given_network = source if isinstance(weights, InMemory) else None
+        self._loaded: dict[bool, Networks] = {}  # by whether they are the base's, which shares this dict
         self.abilities |= {"hidden_states", "gradients"}
-        self.batch_size = batch_size or (1024 if self._is_on_gpu else 256)
-        self.in_flight = 4 * self.batch_size if self._is_on_gpu else self.batch_size
+        self.batch_size = own.batch_size or (1024 if self._is_on_gpu else 256)
+        self.in_flight = max(4 * self.batch_size if self._is_on_gpu else self.batch_size, Model.in_flight)
 
     @property
-    def network(self) -> Any:
+    def networks(self) -> Networks:
+        if (is_base := bool(self.tuned)) not in self._loaded:
+            sample = self.tokenization.encode(SAMPLE)[: self.context_length]
+            self._loaded[is_base] = Networks(self.weights, sample, self.tuned.networks if self.tuned else None)
+        return self._loaded[is_base]
+
+    @property
+    def network(self) -> Network:
         """The torch module, loaded on first use."""
         return self.networks.original
 
     @property
     def device(self) -> torch.device:
-        return self.networks.weights.device
+        return self.weights.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.networks.weights.dtype
+        return self.weights.dtype
 
     @property
     def _is_on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def identity(self) -> Json:
-        return {
-            "backend": "transformers",
-            **self.networks.identity(),
-            "vocabulary": self._vocabulary,
-            "chat_template": self.tokenization.template,
-        }
+    def _unload(self) -> None:
+        self._loaded.clear()
+        gc.collect()  # a copy's layers refer to themselves
 
-    def adapter_off(self) -> "TransformersModel | None":
+    def _notice_training(self) -> None:
+        if isinstance(self.weights, InMemory) and self.weights.have_changed():
+            self._unload()
+
+    def identity(self) -> Json:
+        self._notice_training()
+        return {"backend": "transformers", **self.weights.identity(of_base=bool(self.tuned)), **self._tokens_identity}
+
+    def adapter_off(self) -> Self | None:
         """An adapter's base, on the same weights and with the same tokenizer. None for any other model."""
-        self.networks.notice_training()
-        if self.tuned or not (name := self.networks.weights.base_name):
+        self._notice_training()
+        if self.tuned or not self.weights.base_name:
             return None
-        base = copy.copy(self)
-        base.name, base.networks, base.tuned, base.usage = name, self.networks.base, self, Counter()
-        base.recipe = base.lent = None
+        base = self._as_base(self.weights.base_name)
+        base.given_network = None
         return base
 
-    def is_tuned_from(self, source: Any) -> bool:
+    def is_tuned_from(self, source: object) -> bool:
         """Whether `source`, a name or a network, is this adapter's base."""
-        return not self.tuned and self.networks.weights.is_base(source)
+        return not self.tuned and self.weights.is_base(source)
 
     def missing_weights(self) -> list[str]:
         """None are, or this raises. The cache notes a sound model, so that it need not be loaded only for this."""
         note = digest(self.identity(), "loads whole")
         if not (self.cache and self.cache.read([note], bytes)):
-            if not self.tuned and self.networks.is_only_its_base:
+            loaded, base = self.networks, self.adapter_off()
+            if base and self.weights.shares_base and changes_nothing(loaded.original, base.network, loaded.sample[:16]):
                 raise MemlabError(f"The adapter of {self.name} changes nothing, so {NOT_TRAINED}")
             if self.cache:
                 self.cache.write({note: b"yes"})
         return []
 
     def bytes_to_load(self) -> dict[str, int]:
-        return self.networks.bytes_to_load()
+        weights = self.weights
+        is_there = bool(self.tuned) in self._loaded or (self.tuned and weights.shares_base)
+        if is_there or isinstance(weights, InMemory) or weights.device_map:
+            return {}
+        copies = 1.4 if is_mixed(weights) else 1
+        return {str(weights.device): int(copies * weights.checkpoint.weight_bytes(weights.dtype))}
 
     def _pass_tokens(self, size: int) -> int:
         return min(pass_tokens(self.device, self.config.hidden_size * self.dtype.itemsize), 256 * size)
@@ -205,45 +186,45 @@ class TransformersModel(TokenModel):
         size = 1 if self.networks.reads_padding else self._fitting_batch(size, 3 * tokens)
         return Padded(self.networks.plain, jobs, size)
 
+    def _reading(self, tokens: int, size: int) -> Reading:
+        decoder, limits = self.networks.decoder_for(tokens), (size, self._pass_tokens(size))
+        return Reading(decoder, *limits) if decoder else PaddedReading(self.networks.plain, *limits)
+
+    def _run(
+        self, run: Runner[Work, Result], work: Sequence[Work], is_sound: Callable[[Result], bool]
+    ) -> Iterator[tuple[int, Result]]:
+        """What `run` yields, in batches that fit the memory, and in a format that does not overflow if there is one."""
+        self._notice_training()
+        may_widen, again = self.weights.precision == "half" and self.dtype == torch.float16, {}
+        for index, result in backing_off(run, dict(enumerate(work)), self.batch_size):
+            if may_widen and not is_sound(result):
+                again[index] = work[index]
+            else:
+                yield index, result
+        if again and isinstance(self.weights, OnDisk):
+            self.weights.widen()
+            self._unload()
+            yield from backing_off(run, again, self.batch_size)
+
     def _decode(self, jobs: Sequence[Job]) -> Iterator[Job]:
-        def run(due: list[Job], size: int) -> Iterator[tuple[Job, None]]:
+        def run(due: list[Job], size: int) -> Iterator[tuple[int, Job]]:
+            indexes = {job: index for index, job in enumerate(due)}
             for job in due:
                 job.restart()
-            return ((job, None) for job in self._engine(due, size).decode())
+            return ((indexes[job], job) for job in self._engine(due, size).decode())
 
-        self.networks.notice_training()
-        yield from (job for job, _ in backing_off(run, jobs, self.batch_size) if not job.overflowed)
-        overflowed = [job for job in jobs if job.overflowed]
-        yield from self._decode(overflowed) if overflowed and self.networks.widen() else overflowed
-
-    def _read(
-        self,
-        work: Sequence[Any],
-        tokens: int,
-        read: Callable[[Reading | PaddedReading, list], Iterator[tuple[int, Result]]],
-        is_sound: Callable[[Result], bool],
-    ) -> list[Result]:
-        """What `read` gives for each piece of `work`, of which the longest has so many `tokens`."""
-
-        def run(due: list[int], size: int) -> Iterator[tuple[int, Result]]:
-            decoder, limits = self.networks.decoder_for(tokens), (size, self._pass_tokens(size))
-            reading = Reading(decoder, *limits) if decoder else PaddedReading(self.networks.plain, *limits)
-            return ((due[at], result) for at, result in read(reading, [work[index] for index in due]))
-
-        self.networks.notice_training()
-        found = dict(backing_off(run, range(len(work)), self.batch_size))
-        if self.networks.can_widen and (again := [at for at in found if not is_sound(found[at])]):
-            self.networks.widen()
-            found.update(backing_off(run, again, self.batch_size))
-        return [found[index] for index in range(len(work))]
+        return (job for _, job in self._run(run, jobs, lambda job: not job.overflowed))
 
     def _score(self, sequences: Sequence[Pair], top_k: int | None) -> list[TokenScores]:
+        def run(due: list[Pair], size: int) -> Iterator[tuple[int, TokenScores]]:
+            return self._reading(longest, size).scores(due, top_k)
+
         longest = max(len(before) + len(after) for before, after in sequences)
-        return self._read(
-            sequences, longest, lambda reading, own: reading.scores(own, top_k), lambda own: _is_finite(own.logprobs)
-        )
+        return [scores for _, scores in sorted(self._run(run, sequences, lambda own: _is_finite(own.logprobs)))]
 
     def hidden_states(self, prompts: Sequence[Prompt], layers: Sequence[int] | None = None) -> np.ndarray:
-        wanted = _wanted_layers(self.name, self.config.num_hidden_layers + 1, layers)
+        depth = self.config.num_hidden_layers + 1
+        if layers is not None and not all(-depth <= layer < depth for layer in layers):
+            raise MemlabError(f"{self.name} has layers 0 to {depth - 1}, not {list(layers)}.")
         self.require(*{"chat" for prompt in prompts if not isinstance(prompt, str)})
-        return _cached_states(self, prompts, wanted)
+        return _cached_states(self, prompts, [layer % depth for layer in (range(depth) if layers is None else layers)])

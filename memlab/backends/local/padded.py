@@ -7,21 +7,23 @@ __all__ = ['padded', 'Padded', 'PaddedReading', 'reads_padding']
 
 # %% ../../../nbs/lib/backends/local/padded.ipynb #1d67fa50
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import groupby
 
 import numpy as np
 import torch
 from transformers import GenerationConfig
+from transformers.modeling_outputs import CausalLMOutput
 
-from ..hardware import one_behind, to_device, varying_shapes
+from ..hardware import to_device, varying_shapes
 from ..id_scoring import Pair
+from ..loading import Network
 from .layout import flat
-from .logits import reduced, rows_at_once, token_scores
-from ..protocol import TokenScores
+from .logits import reduced, rows_at_once
+from .reading import Reading, Rows
 from ..sampling import Job, next_tokens
 
 # %% ../../../nbs/lib/backends/local/padded.ipynb #109ee903
-def padded(rows: Sequence[Sequence[int]], device: Any, side: str = "right") -> dict[str, torch.Tensor]:
+def padded(rows: Sequence[Sequence[int]], device: torch.device | str, side: str = "right") -> dict[str, torch.Tensor]:
     """Token ids of unequal length as one batch. The mask hides the padding, so no pad token is needed."""
     tokens, lengths = flat(rows)
     is_real = (np.arange(lengths.max()) < lengths[:, None])[:, :: 1 if side == "right" else -1]
@@ -30,18 +32,13 @@ def padded(rows: Sequence[Sequence[int]], device: Any, side: str = "right") -> d
     return dict(zip(("input_ids", "attention_mask"), to_device(torch.device(device), ids, is_real), strict=True))
 
 # %% ../../../nbs/lib/backends/local/padded.ipynb #573c20e9
-def _batches(jobs: Sequence[Job], size: int) -> list[list[Job]]:
-    batches: list[list[Job]] = []
-    for job in sorted(jobs, key=lambda job: (job.max_new_tokens, len(job.prompt))):
-        last = batches[-1] if batches else []
-        if last and len(last) < size and last[0].max_new_tokens == job.max_new_tokens:
-            last.append(job)
-        else:
-            batches.append([job])
-    return batches
+def _batches(jobs: Sequence[Job], size: int) -> Iterator[list[Job]]:
+    ordered = sorted(jobs, key=lambda job: (job.max_new_tokens, len(job.prompt)))
+    for alike in (list(own) for _, own in groupby(ordered, lambda job: job.max_new_tokens)):
+        yield from (alike[first : first + size] for first in range(0, len(alike), size))
 
 # %% ../../../nbs/lib/backends/local/padded.ipynb #cbfe978d
-def _generate(network: Any, jobs: Sequence[Job]) -> None:
+def _generate(network: Network, jobs: Sequence[Job]) -> None:
     def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         tokens = next_tokens(logits, [job.draw() for job in jobs])
         for job, token in zip(jobs, tokens.tolist(), strict=True):
@@ -49,7 +46,7 @@ def _generate(network: Any, jobs: Sequence[Job]) -> None:
                 job.append(token)
         return logits.scatter_(1, tokens.clamp(min=0)[:, None], torch.inf)
 
-    def finished(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    def finished(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         return torch.full((len(jobs),), all(job.finished for job in jobs), device=ids.device)
 
     network.generate(
@@ -63,8 +60,8 @@ def _generate(network: Any, jobs: Sequence[Job]) -> None:
 class Padded:
     """Runs `jobs` in batches of `size`. The network's own generation settings must be empty."""
 
-    def __init__(self, network: Any, jobs: Sequence[Job], size: int) -> None:
-        self.network, self._batches = network, _batches(jobs, size)
+    def __init__(self, network: Network, jobs: Sequence[Job], size: int) -> None:
+        self.network, self._batches = network, list(_batches(jobs, size))
 
     def decode(self) -> Iterator[Job]:
         """Each job as its batch finishes."""
@@ -74,31 +71,26 @@ class Padded:
             yield from jobs
 
 # %% ../../../nbs/lib/backends/local/padded.ipynb #4b5223f0
-def _by_length(sequences: Sequence[list[int]], size: int, tokens: int) -> Iterator[list[int]]:
-    """The indexes of each batch, longest sequences first."""
-    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-    while order:
-        count = min(max(tokens // len(sequences[order[0]]), 1), size)
-        yield order[:count]
-        del order[:count]
+class PaddedReading(Reading):
+    """The same on any network."""
 
-
-class PaddedReading:
-    """What `Reading` does, on any network."""
-
-    def __init__(self, network: Any, size: int, tokens: int = 1024) -> None:
+    def __init__(self, network: Network, size: int, tokens: int = 1024) -> None:
         self._network, self._size = network, size
         self._tokens = min(3 * rows_at_once(tokens, network.config.get_text_config().vocab_size), tokens)
 
-    def _outputs(self, sequences: Sequence[list[int]], **options: Any) -> Iterator[tuple[list[int], Any]]:
-        for batch in _by_length(sequences, self._size, self._tokens):
+    def _outputs(self, sequences: Sequence[list[int]], **options: bool) -> Iterator[tuple[list[int], CausalLMOutput]]:
+        """The indexes of each batch with its output, longest sequences first."""
+        order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+        while order:
+            count = min(max(self._tokens // len(sequences[order[0]]), 1), self._size)
+            batch, order = order[:count], order[count:]
             inputs = padded([sequences[index] for index in batch], self._network.device)
             with varying_shapes():
                 output = self._network(**inputs, use_cache=False, **options)
             yield batch, output
 
     @torch.inference_mode()
-    def _figures(self, pairs: Sequence[Pair], top_k: int | None) -> Iterator[tuple[list[int], torch.Tensor]]:
+    def _figures(self, pairs: Sequence[Pair], top_k: int | None) -> Iterator[tuple[Rows, torch.Tensor]]:
         for batch, output in self._outputs([before + after[:-1] for before, after in pairs]):
             own = [pairs[index] for index in batch]
             width = max(len(before) + len(after) - 1 for before, after in own)
@@ -107,24 +99,18 @@ class PaddedReading:
             # Counted from the end, since an adapter may put tokens of its own in front.
             places = np.arange(len(own)).repeat(counts), positions - width
             rows, columns, ids = to_device(output.logits.device, *places, tokens)
-            yield batch, reduced(output.logits[rows, columns], ids, top_k)
-
-    def scores(self, pairs: Sequence[Pair], top_k: int | None) -> Iterator[tuple[int, TokenScores]]:
-        for batch, figures in one_behind(self._figures(pairs, top_k)):
-            each = np.split(figures, np.cumsum([len(pairs[index][1]) for index in batch[:-1]], dtype=int))
-            yield from ((index, token_scores(own, top_k)) for index, own in zip(batch, each, strict=True))
+            yield (batch, slice(None)), reduced(output.logits[rows, columns], ids, top_k)
 
     @torch.inference_mode()
-    def last_states(self, prompts: Sequence[list[int]], layers: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+    def _states(self, prompts: Sequence[list[int]], layers: list[int]) -> Iterator[tuple[list[int], torch.Tensor]]:
         for batch, output in self._outputs(prompts, output_hidden_states=True):
             lengths, device = np.array([len(prompts[index]) for index in batch]), self._network.device
             rows, columns = to_device(device, np.arange(len(batch)), lengths - 1 - lengths.max())
-            states = torch.stack([output.hidden_states[layer].to(device)[rows, columns] for layer in layers], dim=1)
-            yield from zip(batch, states.float().cpu().numpy(), strict=True)
+            yield batch, torch.stack([output.hidden_states[at].to(device)[rows, columns] for at in layers], 1).float()
 
 # %% ../../../nbs/lib/backends/local/padded.ipynb #c0d89b7c
 @torch.no_grad()
-def reads_padding(network: Any) -> bool:
+def reads_padding(network: Network) -> bool:
     """Whether tokens that the mask hides on the left change the logits."""
     mask = torch.tensor([[0, 0, 1, 1]], device=network.device)
     with varying_shapes():

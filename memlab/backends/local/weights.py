@@ -7,29 +7,22 @@ __all__ = ['OnDisk', 'InMemory']
 
 # %% ../../../nbs/lib/backends/local/weights.ipynb #e74ef6ac
 import warnings
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from memlab.backends.checkpoints.adapters import (
-    adapter_state,
-    holds_its_base,
-    rewrites_base,
-    unwrapped,
-    with_adapter,
-    with_and_without,
-    without_adapter,
-)
+from ..checkpoints import adapters
 from ..checkpoints.architectures import classes_for
 from ..checkpoints.checkpoint import Checkpoint, DeviceMap, end_tokens, loading, same_place, weights_hash
-from ..hardware import choose_device, choose_precision, weight_format
-from .linear import keep_quantized_weights, twin
+from ..hardware import choose_device, choose_precision, has_bfloat16, weight_format
+from ..loading import Network
+from .linear import shallow_copy
 from ...core.attempts import Json
 
 # %% ../../../nbs/lib/backends/local/weights.ipynb #98aef0fc
 def _merges_exactly(found: Checkpoint, precision: str) -> bool:
-    assert found.adapter
+    if not found.adapter:
+        return True
     if found.resized_to or found.kind is not classes_for(found.config)[0]:
         return False
     if "num_virtual_tokens" in found.adapter.settings:  # a learnt prompt has nothing to merge
@@ -48,54 +41,41 @@ class OnDisk:
         self.precision = choose_precision(self.device, dtype, found.saved_dtype)
         self.dtype = weight_format(self.precision)
         self.base_name = found.base.name if found.base else None
-        self.shares_base = found.adapter is not None and not rewrites_base(found.adapter.settings)
-        self._base: Any = None
+        self.shares_base = found.adapter is not None and not adapters.rewrites_base(found.adapter.settings)
+        self._base: Network = None
 
-    def _identity(self, revision: str) -> Json:
-        rounding = {"quantize": self.checkpoint.quantize} if self.checkpoint.quantize else {}
-        return {"revision": revision, "dtype": self.precision, **rounding}
-
-    def identity(self) -> Json:
+    def identity(self, of_base: bool = False) -> Json:
         found = self.checkpoint
+        own: Json = {"revision": found.revision, "dtype": self.precision}
+        own |= {"quantize": found.quantize} if found.quantize else {}
+        if of_base and found.base:
+            return own | {"revision": found.base.revision} | ({"tokens": found.resized_to} if found.resized_to else {})
         with loading(self.name):
-            is_apart = found.adapter and not _merges_exactly(found, self.precision)
-        return self._identity(found.revision) | ({"adapter": "unmerged"} if is_apart else {})
+            return own if _merges_exactly(found, self.precision) else own | {"adapter": "unmerged"}
 
-    def base_identity(self) -> Json:
-        found = self.checkpoint
-        assert found.base
-        return self._identity(found.base.revision) | ({"tokens": found.resized_to} if found.resized_to else {})
-
-    def is_base(self, source: Any) -> bool:
+    def is_base(self, source: object) -> bool:
         return same_place(source, self.base_name)
 
-    def have_changed(self) -> bool:
-        return False
+    def widen(self) -> None:
+        wider = "bfloat16" if has_bfloat16(self.device) else "float32"
+        self.dtype = weight_format(wider)
+        warnings.warn(f"{self.name} overflows float16, so it goes on in {wider}.", stacklevel=2)
 
-    def _read_base(self) -> Any:
-        return keep_quantized_weights(self.checkpoint.load_base(self.device, self.dtype, self.device_map))
-
-    def load(self) -> Any:
+    def load(self) -> Network:
         if not (adapter := self.checkpoint.adapter):
-            return keep_quantized_weights(self.checkpoint.load(self.device, self.dtype, self.device_map))
+            return self.checkpoint.load(self.device, self.dtype, self.device_map)
         self._base = None  # in another format, it would hold on to the memory that the new weights need
-        base = self._read_base()
+        base = self.checkpoint.load_base(self.device, self.dtype, self.device_map)
         self.shares_base &= not any(weight.is_meta for weight in base.parameters())
         with loading(self.name):
-            tuned, self._base = (
-                with_and_without(base, adapter) if self.shares_base else (with_adapter(base, adapter), None)
-            )
+            if not self.shares_base:
+                return adapters.with_adapter(base, adapter)
+            tuned, self._base = adapters.with_and_without(base, adapter)
         return tuned
 
-    def load_base(self, tuned: Any) -> Any:
+    def load_base(self, tuned: Network) -> Network:
         """The base of the network that `load` gave."""
-        return self._base if self.shares_base else self._read_base()
-
-# %% ../../../nbs/lib/backends/local/weights.ipynb #8025f3a0
-def _as_served(network: Any) -> Any:
-    for whole in (network, *(part for part in network.modules() if isinstance(part, PreTrainedModel))):
-        vars(whole).pop("forward", None)
-    return network
+        return self._base if self.shares_base else self.checkpoint.load_base(self.device, self.dtype, self.device_map)
 
 # %% ../../../nbs/lib/backends/local/weights.ipynb #caa09975
 class InMemory:
@@ -103,7 +83,7 @@ class InMemory:
 
     device_map = None
 
-    def __init__(self, network: Any, is_mixed: bool = False) -> None:
+    def __init__(self, network: Network, is_mixed: bool = False) -> None:
         self.network, self.config = network, network.config
         self.name, self._is_mixed = network.config.name_or_path or type(network).__name__, is_mixed
         self.ends = end_tokens(network.config, network.config.get_text_config(), network.generation_config)
@@ -112,26 +92,25 @@ class InMemory:
             warnings.warn(f"{self.name} is {network.dtype} on a CPU: slow and inexact. Call .float().", stacklevel=4)
 
     def _edits(self) -> list[object]:
-        return [adapter_state(self.network), *((own.data_ptr(), own._version) for own in self.network.parameters())]
+        versions = [(own.data_ptr(), own._version) for own in self.network.parameters()]
+        return [adapters.adapter_state(self.network), versions]
 
     def _take_note(self) -> None:
-        self._noted, self.revision = self._edits(), weights_hash(self.network, adapter_state(self.network))
+        self._noted, self.revision = self._edits(), weights_hash(self.network, adapters.adapter_state(self.network))
         self.device, self.dtype = self.network.device, self.network.dtype
         self.precision = "mixed" if self._is_mixed else str(self.dtype).removeprefix("torch.")
-        self.shares_base, self._base_revision = holds_its_base(self.network), ""
+        self.shares_base, self._base_revision = adapters.holds_its_base(self.network), ""
         self.base_name = f"{self.name} without its adapter" if self.shares_base else None
 
-    def identity(self) -> Json:
-        return {"revision": self.revision, "dtype": self.precision}
+    def identity(self, of_base: bool = False) -> Json:
+        if of_base and not self._base_revision:
+            self._base_revision = weights_hash(self.load_base(self.network))
+        return {"revision": self._base_revision if of_base else self.revision, "dtype": self.precision}
 
-    def base_identity(self) -> Json:
-        self._base_revision = self._base_revision or weights_hash(self.load_base(self.network))
-        return {"revision": self._base_revision, "dtype": self.precision}
-
-    def is_base(self, source: Any) -> bool:
+    def is_base(self, source: object) -> bool:
         """PEFT changes a network in place, so the object that was once the base now holds the adapter too."""
         named = self.config.name_or_path
-        return self.shares_base and (source is unwrapped(self.network) or same_place(source, named))
+        return self.shares_base and (source is adapters.unwrapped(self.network) or same_place(source, named))
 
     def have_changed(self) -> bool:
         """Since the last time of asking."""
@@ -139,9 +118,12 @@ class InMemory:
             self._take_note()
         return changed
 
-    def load(self) -> Any:
-        return _as_served(twin(self.network))
+    def load(self) -> Network:
+        network = shallow_copy(self.network)
+        for whole in (network, *(part for part in network.modules() if isinstance(part, PreTrainedModel))):
+            vars(whole).pop("forward", None)
+        return network
 
-    def load_base(self, tuned: Any) -> Any:
+    def load_base(self, tuned: Network) -> Network:
         """The base of the network that `load` gave."""
-        return without_adapter(tuned)
+        return adapters.without_adapter(tuned)

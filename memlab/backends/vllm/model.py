@@ -6,44 +6,37 @@
 __all__ = ['leaving_room', 'VLLMModel']
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #053ffa06
-import copy
 import gc
 import os
 import weakref
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 
-from ..checkpoints.adapters import Adapter
+from .. import hardware
 from ..checkpoints.architectures import is_multimodal
 from ..checkpoints.checkpoint import Checkpoint, loading, open_checkpoint, pickles_allowed, same_place
-from memlab.backends.hardware import (
-    choose_device,
-    choose_precision,
-    gpu_share,
-    has_bfloat16,
-    require_room,
-    weight_format,
-)
 from ..id_scoring import Pair
 from ..listings import ranked_scores
-from ..protocol import THINKING_TOKENS, TokenScores
+from ..loading import VLLMOptions
+from ..protocol import TokenScores
 from ..sampling import Job
 from ..tokenized import TokenModel
-from .adapters import largest_rank, require_servable, require_served_whole
+from .adapters import require_servable, require_served_whole, reserved_rank
 from ...core.attempts import Json
 from ...core.errors import MemlabError
-from ...core.seeds import digest
+
+if TYPE_CHECKING:
+    from vllm import LLM, RequestOutput
+    from vllm.logprobs import FlatLogprobs
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #31f90e20
-def _sampling_settings(job: Job, end_tokens: frozenset[int]) -> dict[str, Any]:
+def _sampling_settings(job: Job, end_tokens: frozenset[int]) -> dict[str, object]:
     """The arguments of `vllm.SamplingParams` for one job."""
     return {
         "n": 1,
@@ -60,7 +53,7 @@ def _sampling_settings(job: Job, end_tokens: frozenset[int]) -> dict[str, Any]:
     }
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #298ce643
-def _finish(job: Job, output: Any) -> Job:
+def _finish(job: Job, output: "RequestOutput") -> Job:
     """Give `job` the reply in vLLM's `output`, up to where the job ends."""
     reply = output.outputs[0]
     tokens = list(reply.token_ids)
@@ -71,13 +64,13 @@ def _finish(job: Job, output: Any) -> Job:
     return job
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #741ae26c
-def _scoring_settings(top_k: int | None) -> dict[str, Any]:
+def _scoring_settings(top_k: int | None) -> dict[str, object]:
     """The arguments of `vllm.SamplingParams` for scoring a prompt."""
     listing = {"prompt_logprobs": top_k or 0, "flat_logprobs": True, "detokenize": False}
     return {"max_tokens": 1, "temperature": 0.0, "skip_reading_prefix_cache": True, **listing}
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #e5565e34
-def _scores_of(flat: Any, first: int, top_k: int | None) -> TokenScores:
+def _scores_of(flat: "FlatLogprobs", first: int, top_k: int | None) -> TokenScores:
     """The scores from position `first` on, in vLLM's `FlatLogprobs`."""
     start, width = flat.start_indices[first], (top_k or 0) + 1
     logprobs = np.array(flat.logprobs[start:]).reshape(-1, width)
@@ -92,12 +85,12 @@ def _scores_of(flat: Any, first: int, top_k: int | None) -> TokenScores:
 def _engine_dtype(found: Checkpoint, dtype: str | None) -> torch.dtype:
     if dtype == "mixed":
         raise MemlabError("vLLM has no mixed precision. Choose float32, bfloat16 or float16.")
-    saved = found.saved_dtype
+    device, saved = hardware.choose_device(), found.saved_dtype
     if found.base and saved not in (torch.float16, torch.bfloat16):
         saved = torch.bfloat16
-    precision = choose_precision(choose_device(), dtype, saved)
+    chosen = hardware.choose_precision(device, dtype, saved)
     # A running engine cannot change its format when float16 overflows.
-    return torch.bfloat16 if precision == "half" and has_bfloat16(choose_device()) else weight_format(precision)
+    return torch.bfloat16 if chosen == "half" and hardware.has_bfloat16(device) else hardware.weight_format(chosen)
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #7f36962e
 def _engine_arguments(found: Checkpoint, dtype: torch.dtype, gpus: int, context_length: int | None) -> dict[str, Any]:
@@ -115,16 +108,9 @@ def _engine_arguments(found: Checkpoint, dtype: torch.dtype, gpus: int, context_
         "load_format": "auto" if pickles_allowed() else "safetensors",
         "max_model_len": min(context_length or 4096, 4096),
         **({"language_model_only": True} if is_multimodal(found.config) else {}),
+        **({"enable_lora": True, "max_lora_rank": reserved_rank(found.adapter)} if found.adapter else {}),
         **({"tokenizer": tokenizer} if tokenizer and not same_place(tokenizer, (found.base or found).name) else {}),
     }
-
-# %% ../../../nbs/lib/backends/vllm/model.ipynb #fb9f954a
-def _lora(adapter: Adapter) -> tuple[Any, dict[str, Any]]:
-    """The request that applies an adapter, and the arguments with which an engine can serve it."""
-    from vllm.lora.request import LoRARequest
-
-    arguments = {"enable_lora": True, "max_lora_rank": max(8, 1 << (largest_rank(adapter) - 1).bit_length())}
-    return LoRARequest("adapter", 1, str(adapter.file.parent)), arguments
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #e7d75e9a
 _ENVIRONMENT = {
@@ -133,11 +119,6 @@ _ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
 }
-
-
-def _set_environment() -> None:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #14bf8eef
 _USABLE_MEMORY = 0.88
@@ -160,7 +141,7 @@ def leaving_room(share: float) -> Iterator[None]:
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #235d4ee2
 def _memory_shares(sizes: Sequence[float]) -> list[float]:
     """Each engine's share of a GPU: half is divided by the size of the weights, half evenly for the caches."""
-    usable = _USABLE_MEMORY * gpu_share() * _left_by_training
+    usable = _USABLE_MEMORY * hardware.gpu_share() * _left_by_training
     return [usable * (size / sum(sizes) + 1 / len(sizes)) / 2 for size in sizes]
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #816833d5
@@ -177,75 +158,46 @@ def _divide_memory() -> None:
 def _require_room(name: str, found: Checkpoint, dtype: torch.dtype, arguments: dict[str, Any]) -> None:
     if arguments.keys() & {"quantization", "cpu_offload_gb", "pipeline_parallel_size"}:
         return
-    weights, device = found.weight_bytes(dtype), choose_device()
+    weights, device = found.weight_bytes(dtype), hardware.choose_device()
     if device.type == "cuda" and (share := arguments.get("gpu_memory_utilization")):
         room = int(share * torch.cuda.get_device_properties(device).total_memory)
-        require_room(name, weights // arguments["tensor_parallel_size"], device, room)
+        hardware.require_room(name, weights // arguments["tensor_parallel_size"], device, room)
     elif device.type == "cpu":
-        require_room(name, weights, device)
+        hardware.require_room(name, weights, device)
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #6a645293
-_QUERIES_AT_ONCE = 8192  # vLLM forms its own batches, and runs empty only at the end of a call
-
-
 class VLLMModel(TokenModel):
     """A hub model, folder or LoRA adapter on vLLM. `load_model` explains the options."""
 
-    tuned: "VLLMModel | None" = None  # the model whose base this is, if it came from `adapter_off`
-
-    def __init__(
-        self,
-        name: str,
-        *,
-        base: str | Path | None = None,
-        tokenizer: Any = None,
-        dtype: str | None = None,
-        chat_template: str | None = None,
-        tensor_parallel_size: int = 1,
-        engine: dict[str, Any] | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
-        thinking_tokens: int = THINKING_TOKENS,
-        cache: bool = True,
-        max_queries: int | None = None,
-    ) -> None:
+    def __init__(self, name: str, **options: Any) -> None:
         if find_spec("vllm") is None:
             raise MemlabError('vllm: models need vLLM. In a checkout of memlab: pip install ".[vllm]"')
-        self.checkpoint = found = open_checkpoint(name, revision, trust_remote_code, base=base, tokenizer=tokenizer)
+        own = VLLMOptions.taken_from(options)
+        self.checkpoint = found = open_checkpoint(name, own.revision, own.trust_remote_code, own.base, own.tokenizer)
         require_servable(found)
-        self._is_checked = False
-        options = {"cache": cache, "max_queries": max_queries, "thinking_tokens": thinking_tokens}
-        super().__init__(f"vllm:{name}", found.tokenizer, found.config, found.end_tokens, chat_template, **options)
-        self._dtype = _engine_dtype(found, dtype)
-        self._arguments = _engine_arguments(found, self._dtype, tensor_parallel_size, self.context_length)
-        self._arguments |= engine or {}
+        super().__init__(f"vllm:{name}", found.tokenizer, found.config, found.end_tokens, own.chat_template, **options)
+        self._dtype = _engine_dtype(found, own.dtype)
+        self._arguments = _engine_arguments(found, self._dtype, own.tensor_parallel_size, self.context_length)
+        self._arguments |= own.engine or {}
         self.context_length = self._arguments["max_model_len"]
-        self._vocabulary = digest(found.tokenizer.get_vocab())[:16]
-        self._engine: Any = None
-        self._adapter: Any = None
-        self._share, self.in_flight = 0.0, _QUERIES_AT_ONCE
+        self.in_flight = 8 * (self._arguments.get("max_num_seqs") or 1024)
+        self._engine: LLM | None = None
+        self._share, self._is_checked = 0.0, False
         _OPEN.add(self)
 
     def identity(self) -> Json:
-        changing_replies = ("dtype", "quantization", "kv_cache_dtype", "max_model_len")
-        return {
-            "backend": "vllm",
-            "revision": self.checkpoint.revision,
-            **{name: self._arguments.get(name) for name in changing_replies},
-            "vocabulary": self._vocabulary,
-            "chat_template": self.tokenization.template,
-        }
+        own = {name: self._arguments.get(name) for name in ("dtype", "quantization", "kv_cache_dtype", "max_model_len")}
+        return {"backend": "vllm", "revision": self.checkpoint.revision, **own, **self._tokens_identity}
 
-    def adapter_off(self) -> "VLLMModel | None":
+    def adapter_off(self) -> Self | None:
         """An adapter's base, on the same engine and with the same tokenizer. None for any other model."""
         if not self.checkpoint.base:
             return None
-        base = copy.copy(self)
-        base.name, base.checkpoint = f"vllm:{self.checkpoint.base.name}", self.checkpoint.base
-        base.tuned, base.recipe, base.usage, base._engine, base._adapter = self, None, Counter(), None, None
+        base = self._as_base(f"vllm:{self.checkpoint.base.name}")
+        base.checkpoint, base._engine = self.checkpoint.base, None
         return base
 
-    def is_tuned_from(self, source: Any) -> bool:
+    def is_tuned_from(self, source: object) -> bool:
         """Whether `source` names this adapter's base."""
         name = source.removeprefix("vllm:") if isinstance(source, str) else source
         return self.checkpoint.base is not None and same_place(name, self.checkpoint.base.name)
@@ -264,24 +216,18 @@ class VLLMModel(TokenModel):
         """Bytes of weights on each GPU, before any quantization."""
         return self.checkpoint.weight_count * self._dtype.itemsize // self._arguments["tensor_parallel_size"]
 
-    def _start(self) -> Any:
-        if self.tuned:
-            return self.tuned._start()
-        if self._engine is not None:
-            return self._engine
-        self.missing_weights()
-        _set_environment()
-        _OPEN.add(self)
-        with loading(self.name):
-            from vllm import LLM
+    def _start(self) -> "LLM":
+        if self._engine is None:
+            self.missing_weights()
+            os.environ.update({name: value for name, value in _ENVIRONMENT.items() if name not in os.environ})
+            _OPEN.add(self)
+            with loading(self.name):
+                from vllm import LLM
 
-            _divide_memory()
-            arguments: dict[str, Any] = {"gpu_memory_utilization": self._share} if torch.cuda.is_available() else {}
-            _require_room(self.name, self.checkpoint, self._dtype, arguments | self._arguments)
-            if self.checkpoint.adapter:
-                self._adapter, for_adapter = _lora(self.checkpoint.adapter)
-                arguments |= for_adapter
-            self._engine = LLM(**arguments | self._arguments)
+                _divide_memory()
+                share = {"gpu_memory_utilization": self._share} if torch.cuda.is_available() else {}
+                _require_room(self.name, self.checkpoint, self._dtype, share | self._arguments)
+                self._engine = LLM(**share | self._arguments)
         return self._engine
 
     def _stop(self) -> None:
@@ -296,24 +242,20 @@ class VLLMModel(TokenModel):
         self._stop()
         _OPEN.discard(self)
 
-    def _run(self, prompts: Sequence[list[int]], settings: Sequence[dict[str, Any]]) -> list[Any]:
-        engine = self._start()
+    def _run(self, prompts: Sequence[list[int]], settings: Sequence[dict[str, object]]) -> list["RequestOutput"]:
+        engine, adapter = (self.tuned or self)._start(), self.checkpoint.adapter
         from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
 
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
-        return engine.generate(
-            inputs, [SamplingParams(**s) for s in settings], lora_request=self._adapter, use_tqdm=False
-        )
+        lora = LoRARequest("adapter", 1, str(adapter.file.parent)) if adapter else None
+        return engine.generate(inputs, [SamplingParams(**own) for own in settings], lora_request=lora, use_tqdm=False)
 
     def _decode(self, jobs: Sequence[Job]) -> Iterator[Job]:
         outputs = self._run([job.prompt for job in jobs], [_sampling_settings(job, self.end_tokens) for job in jobs])
         return (_finish(job, output) for job, output in zip(jobs, outputs, strict=True))
 
     def _score(self, sequences: Sequence[Pair], top_k: int | None) -> list[TokenScores]:
-        outputs = self._run(
-            [before + after for before, after in sequences], [_scoring_settings(top_k)] * len(sequences)
-        )
-        return [
-            _scores_of(output.prompt_logprobs, len(before), top_k)
-            for (before, _), output in zip(sequences, outputs, strict=True)
-        ]
+        prompts = [before + after for before, after in sequences]
+        outputs = zip(sequences, self._run(prompts, [_scoring_settings(top_k)] * len(prompts)), strict=True)
+        return [_scores_of(output.prompt_logprobs, len(before), top_k) for (before, _), output in outputs]
