@@ -4,16 +4,13 @@
 
 # %% auto #0
 __all__ = ['Prompt', 'Ids', 'THINKING_TOKENS', 'REMEDIES', 'user_turn', 'prompt_text', 'Request', 'Reply', 'TokenScores',
-           'thread_safe', 'remedy', 'Model']
+           'remedy', 'Model']
 
 # %% ../../nbs/lib/backends/protocol.ipynb #9216ac75
-import copy
-import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +19,7 @@ from .chat.thoughts import THOUGHT, answer_in
 from .chat.turns import Chat, Tools, texts_of
 from .metering import Answer, Metered
 from .metering import QueryCapReached as QueryCapReached
+from .shared_tokenizer import thread_safe
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import derive_seed, digest
@@ -180,22 +178,6 @@ def _key(model: str, request: Request) -> str:
     unused = ["draft", "enough", *(name for name in ("tools", "whole", "thinking") if not parts[name])]
     whole = digest(model, {name: part for name, part in parts.items() if name not in unused})
     return f"{whole}/{digest(request.enough)}" if request.enough else whole
-
-# %% ../../nbs/lib/backends/protocol.ipynb #16f5705e
-_ENCODING = threading.RLock()
-
-
-def _encode_in_turn(tokenizer: Tokenizer, *texts: object, **settings: object) -> object:
-    with _ENCODING:
-        return type(tokenizer)._encode_plus(tokenizer, *texts, **settings)
-
-
-def thread_safe(tokenizer: Tokenizer) -> Tokenizer:
-    """A tokenizer on the same vocabulary, with which one thread encodes at a time."""
-    if hasattr(type(tokenizer), "_encode_plus") and "_encode_plus" not in vars(tokenizer):
-        tokenizer = copy.copy(tokenizer)
-        tokenizer._encode_plus = partial(_encode_in_turn, tokenizer)
-    return tokenizer
 
 # %% ../../nbs/lib/backends/protocol.ipynb #6ccce00a
 REMEDIES = {

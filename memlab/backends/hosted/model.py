@@ -25,7 +25,8 @@ from .endpoint import Endpoint, Failure, PromptScores
 from ..id_scoring import IdScoring, Pair
 from ..listings import Listed, listed_scores
 from ..metering import Answer
-from ..protocol import THINKING_TOKENS, Ids, Prompt, Reply, Request, TokenScores, remedy, thread_safe
+from ..protocol import THINKING_TOKENS, Ids, Prompt, Reply, Request, TokenScores, remedy
+from ..shared_tokenizer import thread_safe
 from ..tokenization import Tokenization
 from ...core.attempts import Json
 from ...core.errors import MemlabError, require_at_least, require_choice
