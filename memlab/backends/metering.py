@@ -83,12 +83,12 @@ class Metered:
         found = {key: stored[own] for key in keys for own in (key, _whole(key)) if own in stored}
         due = {key: job for key, job in zip(keys, jobs, strict=True) if key not in found}
         asked = list(due)[: None if self.max_queries is None else max(self.max_queries - self.usage["calls"], 0)]
-        self.usage["cached"] += len(found)
         with _saving(self.cache) as save:
             for index, answer in compute([due[key] for key in asked]) if asked else ():
                 found[asked[index]] = parse(answer.value)
-                self.usage.update(answer.tokens, calls=1)
+                self.usage.update({"calls": 1, **answer.tokens})
                 save(asked[index], answer)
+        self.usage["cached"] += len(found) - len(asked)
         if len(asked) < len(due):
             raise QueryCapReached(f"{self.name} reached its cap of {self.max_queries} queries. Run again to go on.")
         return [found[key] for key in keys]
