@@ -48,7 +48,7 @@ FORMAT = 3
 Status = Literal["running", "interrupted", "capped", "some items failed", "complete"]
 
 
-class Manifest(BaseModel):
+class Manifest(BaseModel, revalidate_instances="always"):  # which turns NumPy's numbers into plain ones
     """What `manifest.json` holds."""
 
     format: int = FORMAT  # in which the folder was written
