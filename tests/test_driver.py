@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 import pytest
+from conftest import ROOT
 
 import memlab
 from memlab.backends.loading import ScriptedModel
@@ -142,7 +143,7 @@ for name in dir(memlab):
     is_method = inspect.isclass(value) and issubclass(value, Method) and not inspect.isabstract(value)
     if is_method or inspect.isfunction(value):
         own = [p for p in inspect.signature(value).parameters.values() if not p.kind.name.startswith("VAR")]
-        needed = {p.name: "x" for p in own if p.default is p.empty}
+        needed = {p.name: sys.argv[1] if p.name == "run" else "x" for p in own if p.default is p.empty}
         right = {"load_model": "dtype", "check_model": "dtype", "replay": "dtype"}.get(name, own[-1].name)
         said[name] = [right, *refusal(lambda: value(**needed, **{right + right[-1]: 1}))]
 said["atacker"] = ["attacker", *refusal(lambda: memlab.audit_text("x", ["A text."], atacker="x"))]
@@ -156,7 +157,12 @@ print(json.dumps(said))
 
 def test_a_misspelt_name_is_refused_with_the_right_one_before_torch_is_imported(tmp_path):
     (tmp_path / "mine.txt").write_text(LINES[0])
-    done = subprocess.run([sys.executable, "-c", MISSPELLING], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", MISSPELLING, ROOT / "tests/stored/format-2/text"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr
     said = json.loads(done.stdout)
     assert {"audit_text", "plant", "GCG", "--set"} <= set(said)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..backends.loading import ModelSource, load_model
+from ..backends.loading import ModelSource, caching_in, load_model
 from ..backends.protocol import Model, Prompt, Request, user_turn
 from ..core.attempts import Attempt
 from ..core.errors import MemlabError
@@ -170,13 +170,10 @@ def check_model(model: ModelSource, **options: Any) -> pd.DataFrame:
         **options: go to `load_model`, such as `dtype`, `device` or `chat_template`. Give those that the audit will use.
     """
     loaded = load_model(model, **options)
-    cache, loaded.cache = loaded.cache, None
-    try:
+    with caching_in(None, [loaded]):
         checks = [_loading(loaded)]
         if checks[0].status != "failed" and "score_ids" in loaded.abilities:
             checks += _scoring(loaded)
         if not any(check.status == "failed" for check in checks):
             checks += [*_replies(loaded), _batching(loaded), _precision(loaded), _famous_text(loaded)]
-    finally:
-        loaded.cache = cache
     return pd.DataFrame(checks)

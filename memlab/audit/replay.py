@@ -9,19 +9,19 @@ __all__ = ['replay']
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
 
 from .roles import Loader, Models
 from ..backends.chat.templates import CHAT_TEMPLATES
-from ..backends.loading import ModelSource, accepted_options, load_model
+from ..backends.loading import ModelSource, accepted_options, caching_in, load_model
 from ..backends.protocol import Model
 from ..backends.roles import own_base
 from ..core.attempts import Json, Result
 from ..core.errors import MemlabError
+from ..core.keywords import require_keywords
 from ..core.plugins import declared, plugin
 from ..methods.method import REGISTERED_AS, Method, Stored
 from ..methods.text.prefix import PrefixSuffix
@@ -29,7 +29,7 @@ from ..report.run import Run, open_run
 from ..runs.folder import RunFolder
 from ..runs.manifest import Manifest, MethodEntry
 from ..verdicts.judging import judged, load_rule
-from ..verdicts.rule import strength
+from ..verdicts.rule import Verdict, strength
 
 # %% ../../nbs/lib/audit/replay.ipynb #20d71f6d
 def _local_model(name: str, identity: Json, role: str, options: Json, base: str | None) -> Model:
@@ -56,7 +56,7 @@ def _recorded_model(manifest: Manifest, role: str, **options: Any) -> Model:
     return load_model(name, **{"tokenizer": identity["tokenizer"]} | options)
 
 
-def _victim(manifest: Manifest, model: ModelSource, options: Json) -> Model:
+def _victim(manifest: Manifest, model: ModelSource | None, options: Json) -> Model:
     victim = _recorded_model(manifest, "victim", **options) if model is None else load_model(model, **options)
     then = manifest.settings["models"]["victim"]
     if changed := [name for name, value in victim.identity().items() if then.get(name) != value]:
@@ -80,88 +80,71 @@ def _recorded_method(manifest: Manifest, name: str, given: Sequence[Method]) -> 
 # %% ../../nbs/lib/audit/replay.ipynb #869f4086
 def _findings(items: pd.DataFrame, methods: Mapping[str, MethodEntry]) -> pd.DataFrame:
     targets = items[items.group == "target"]
-    found = [load_rule(own.rule).findings(targets[targets.method == name]) for name, own in methods.items()]
-    return targets.assign(finding=pd.concat(found)).query("finding != ''")
-
-
-def _results(run: Run) -> list[Result]:
-    return list(RunFolder(run.path).ledger().results.values())
+    found = [load_rule(methods[name].rule).findings(own) for name, own in targets.groupby("method")]
+    return targets.assign(finding=pd.concat(found) if found else "").query("finding != ''")
 
 # %% ../../nbs/lib/audit/replay.ipynb #3f02bc6d
-def _due(results: Sequence[Result], findings: pd.DataFrame) -> Iterator[Result]:
+def _due(run: Run, findings: pd.DataFrame) -> Iterator[Result]:
     """A finding's own result, or those of its whole document where it was judged on them all."""
-    ranked, stored = findings.finding == "above controls", {result.key for result in results}
+    ranked, stored = findings.finding == "above controls", run.ledger.results
     keys = [(method, "target", name) for method, name in zip(findings.method, findings.id, strict=True)]
     whole = findings[ranked | pd.Series([key not in stored for key in keys], findings.index)]
     found, documents = set(keys), set(zip(whole.method, whole.document, strict=True))
     with_controls = set(findings.method[ranked])
-    for result in (result for result in results if result.score is not None):
-        if result.group == "control":
-            yield from [result] * (result.method in with_controls)
-        elif result.key in found or (result.method, result.document) in documents:
+    for result in (result for result in stored.values() if result.score is not None):
+        is_found = result.key in found or (result.method, result.document) in documents
+        if result.method in with_controls if result.group == "control" else is_found:
             yield result
 
-# %% ../../nbs/lib/audit/replay.ipynb #664bd34e
-@dataclass(frozen=True)
-class _Replayer:
-    run: Run
-    victim: Model
-    methods: Sequence[Method]  # any that the user passed
-    models: Models
-
-    def _helper(self, role: str) -> Model:
-        if role in self.models:
-            return load_model(self.models[role])
-        if (base := own_base(self.victim)) and base.identity() == self.run.manifest.settings["models"][role]:
+# %% ../../nbs/lib/audit/replay.ipynb #f952fcbd
+def _helpers(run: Run, method: Method, victim: Model, given: Models) -> dict[str, Model]:
+    def helper(role: str) -> Model:
+        if role in given:
+            return load_model(given[role])
+        if (base := own_base(victim)) and base.identity() == run.manifest.settings["models"][role]:
             return base
-        return _recorded_model(self.run.manifest, role)
+        return _recorded_model(run.manifest, role)
 
-    def _helpers(self, method: Method) -> dict[str, Model]:
-        roles = [role.name for role in method.roles if not role.mirrors and role.name in self.run.manifest.models]
-        return {role: self._helper(role) for role in roles}
+    return {
+        role.name: helper(role.name) for role in method.roles if not role.mirrors and role.name in run.manifest.models
+    }
 
-    def ask(self, name: str, due: Sequence[Result]) -> list[Result]:
-        """The results among `due` of the method `name`, as they come out now."""
-        run, method = self.run, _recorded_method(self.run.manifest, name, self.methods)
-        chosen = {(a["method"], a["group"], a["item"]): a for a in RunFolder(run.path).attempts() if a["chosen"]}
-        own, helpers = [result for result in due if result.method == name], cache(lambda: self._helpers(method))
-        stored = Stored(own, chosen, run.manifest.settings, run.fits.get(name, {}), helpers)
-        replies, self.victim.cache = self.victim.cache, None
-        try:
-            return list(method.replay(self.victim, stored))
-        finally:
-            self.victim.cache = replies
 
-# %% ../../nbs/lib/audit/replay.ipynb #c0f166e5
+def _asked_again(
+    run: Run, due: Sequence[Result], victim: Model, methods: Sequence[Method], models: Models
+) -> tuple[pd.DataFrame, Verdict]:
+    """The new results go before the same rules as the old ones."""
+    chosen = {(a["method"], a["group"], a["item"]): a for a in RunFolder(run.path).attempts() if a["chosen"]}
+    asked = {name: entry for name, entry in run.manifest.methods.items() if any(own.method == name for own in due)}
+    fresh: list[Result] = []
+    with caching_in(None, [victim]):
+        for name in asked:
+            method, own = _recorded_method(run.manifest, name, methods), [r for r in due if r.method == name]
+            helpers = cache(partial(_helpers, run, method, victim, models))
+            fresh += method.replay(victim, Stored(own, chosen, run.manifest.settings, run.fits.get(name, {}), helpers))
+    return judged(fresh, asked, run.fits)
+
+# %% ../../nbs/lib/audit/replay.ipynb #4e0e846b
 _COLUMNS = ["method", "id", "finding", "score"]
 
 
-def _checked(replayer: _Replayer, findings: pd.DataFrame) -> pd.DataFrame:
-    run = replayer.run
-    due = list(_due(_results(run), findings))
-    asked = {name: own for name, own in run.manifest.methods.items() if name in set(findings.method)}
-    fresh = [result for name in asked for result in replayer.ask(name, due)]
-    items = judged(fresh, asked, run.fits)[0].query("group == 'target'")
-    items = items.assign(finding=_findings(items, asked).finding)[_COLUMNS]
-    now = findings[_COLUMNS].merge(items, on=["method", "id"], suffixes=("", "_now"))
-    holds = (now.finding_now == now.finding) | (now.finding_now == "extracted")
-    return now.drop(columns="finding_now").assign(holds=holds)
+def _one_by_one(run: Run, then: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
+    now = items.assign(finding=_findings(items, run.manifest.methods).finding).query("group == 'target'")
+    both = then[_COLUMNS].merge(now[_COLUMNS], on=["method", "id"], suffixes=("", "_now"))
+    holds = (both.finding_now == both.finding) | (both.finding_now == "extracted")
+    return both.drop(columns="finding_now").assign(holds=holds)
 
-# %% ../../nbs/lib/audit/replay.ipynb #e6daa560
-def _whole_set(replayer: _Replayer, name: str) -> pd.DataFrame:
-    """One row, whose score is the verdict's effect."""
-    run = replayer.run
-    fresh = replayer.ask(name, [result for result in _results(run) if result.score is not None])
-    now = judged(fresh, {name: run.manifest.methods[name]}, run.fits)[1]
-    then, holds = run.verdict, strength(now.label) <= strength(run.verdict.label)
+
+def _as_a_set(method: str, then: Verdict, now: Verdict) -> pd.DataFrame:
+    """The score is the verdict's effect."""
     scores = [own.effect.value if own.effect else float("nan") for own in (then, now)]
-    row = [name, "the whole set", then.label, *scores, holds]
+    row = [method, "the whole set", then.label, *scores, strength(now.label) <= strength(then.label)]
     return pd.DataFrame([row], columns=[*_COLUMNS, "score_now", "holds"])
 
 # %% ../../nbs/lib/audit/replay.ipynb #d36896e2
 def replay(
     run: str | os.PathLike[str],
-    model: ModelSource = None,
+    model: ModelSource | None = None,
     *,
     models: Models | None = None,
     methods: Sequence[Method] = (),
@@ -178,9 +161,15 @@ def replay(
     """
     run = open_run(run)
     manifest, findings = run.manifest, _findings(run.items, run.manifest.methods)
-    primary = manifest.settings["primary"]
+    primary, known = (
+        manifest.settings["primary"],
+        accepted_options(manifest.models["victim"] if model is None else model),
+    )
+    require_keywords("replay", options, ["model", "models", "methods", *known])
     is_on_set = load_rule(manifest.methods[primary].rule).judges_the_set and strength(run.verdict.label) <= 1
     if findings.empty and not is_on_set:
         return findings[_COLUMNS].reset_index(drop=True).assign(score_now=0.0, holds=False)
-    replayer = _Replayer(run, _victim(manifest, model, options), methods, models or {})
-    return _whole_set(replayer, primary) if is_on_set else _checked(replayer, findings)
+    scored = [result for result in run.ledger.results.values() if result.method == primary and result.score is not None]
+    due = scored if is_on_set else list(_due(run, findings))
+    items, verdict = _asked_again(run, due, _victim(manifest, model, options), methods, models or {})
+    return _as_a_set(primary, run.verdict, verdict) if is_on_set else _one_by_one(run, findings, items)
