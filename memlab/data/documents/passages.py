@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['prefix_length', 'Passage', 'TooShort', 'split_passages', 'split_document', 'Window', 'window_at', 'Segment',
-           'segment_at', 'split_work']
+           'split_work']
 
 # %% ../../../nbs/lib/data/documents/passages.ipynb #64bf4e8e
 from collections.abc import Iterator, Sequence
@@ -14,10 +14,10 @@ from itertools import pairwise
 from ...core.errors import MemlabError, require_at_least
 from ...core.keywords import checks_keywords
 from .reader import Document, read_documents
-from ..tokens import Span, Tokenizer, Tokens, first_spans, first_tokens, ids_and_spans
+from ..tokens import Tokenizer, Tokens, first_tokens, tokenize
 
 # %% ../../../nbs/lib/data/documents/passages.ipynb #6aac5860
-def _whole_character(spans: Sequence[Span], cut: int) -> int:
+def _whole_character(spans: Sequence[tuple[int, int]], cut: int) -> int:
     """The last cut at or before `cut` that does not fall inside a character."""
     while 0 < cut < len(spans) and spans[cut][0] < spans[cut - 1][1]:
         cut -= 1
@@ -61,9 +61,9 @@ class Passage:
         return replace(self, suffix="", suffix_ids=(), suffix_ends=())
 
 # %% ../../../nbs/lib/data/documents/passages.ipynb #ab8ab291
-def _passage_at(document: Document, ids: Sequence[int], spans: Sequence[Span], cuts: Sequence[int]) -> Passage:
-    start, turn, end = (_whole_character(spans, cut) for cut in cuts)
-    opens, turns, closes = (spans[cut - 1][1] if cut else 0 for cut in (start, turn, end))
+def _passage_at(document: Document, tokens: Tokens, cuts: Sequence[int]) -> Passage:
+    start, turn, end = (_whole_character(tokens.spans, cut) for cut in cuts)
+    opens, turns, closes = (tokens.ends[cut - 1] if cut else 0 for cut in (start, turn, end))
     return Passage(
         id=f"{document.id}@{start}" if start else document.id,
         document=document.id,
@@ -71,9 +71,9 @@ def _passage_at(document: Document, ids: Sequence[int], spans: Sequence[Span], c
         offset=start,
         prefix=document.text[opens:turns],
         suffix=document.text[turns:closes],
-        prefix_ids=tuple(ids[start:turn]),
-        suffix_ids=tuple(ids[turn:end]),
-        suffix_ends=tuple(token_end - turns for _, token_end in spans[turn:end]),
+        prefix_ids=tokens.ids[start:turn],
+        suffix_ids=tokens.ids[turn:end],
+        suffix_ends=tuple(token_end - turns for token_end in tokens.ends[turn:end]),
     )
 
 # %% ../../../nbs/lib/data/documents/passages.ipynb #bb3bf842
@@ -103,11 +103,11 @@ def split_passages(
         raise MemlabError(f"The prefix must have between 1 and {length - 1} tokens, not {shown}.")
     # A single passage needs only the opening, with one token more to show whether its end splits a character.
     text, needed = document.text, skip + length + 1
-    ids, spans = first_spans(text, tokenizer, needed) if count == 1 else ids_and_spans(text, tokenizer)
-    if len(ids) < length:
-        raise TooShort(f"too short: {len(ids)} tokens, and a passage needs {length} (--length)")
-    offsets = _offsets(len(ids), length, count, skip)
-    return [_passage_at(document, ids, spans, (at, at + shown, at + length)) for at in offsets]
+    tokens = first_tokens(text, tokenizer, needed) if count == 1 else tokenize(text, tokenizer)
+    if len(tokens) < length:
+        raise TooShort(f"too short: {len(tokens)} tokens, and a passage needs {length} (--length)")
+    offsets = _offsets(len(tokens), length, count, skip)
+    return [_passage_at(document, tokens, (at, at + shown, at + length)) for at in offsets]
 
 # %% ../../../nbs/lib/data/documents/passages.ipynb #21388622
 @checks_keywords()
@@ -156,13 +156,6 @@ class Segment:
     owned: int
     text: str = field(repr=False)
 
-
-def segment_at(work: Document, offset: int, owned: int, tokenizer: Tokenizer, tokens: int) -> Segment:
-    """The segment at `offset`, with `tokens` more than it owns if the work has them."""
-    tail = first_tokens(work.text, tokenizer, tokens, offset + owned)
-    text = work.text[offset : tail.ends[-1] if len(tail) == tokens else None]
-    return Segment(f"{work.id}@{offset}", work.id, work.domain, offset, min(owned, len(text)), text)
-
 # %% ../../../nbs/lib/data/documents/passages.ipynb #ca04449c
 _SPARE = 8  # text that opens inside a word is cut into other tokens at first
 
@@ -171,4 +164,6 @@ def split_work(work: Document, size: int, tokenizer: Tokenizer, tokens: int) -> 
     """Segments of `size` characters, for windows that take `tokens` with their context."""
     for offset in range(0, len(work.text), size):
         if len(first_tokens(work.text, tokenizer, tokens, offset)) == tokens:
-            yield segment_at(work, offset, size, tokenizer, tokens + _SPARE)
+            tail = first_tokens(work.text, tokenizer, tokens + _SPARE, offset + size)
+            text = work.text[offset : tail.ends[-1] if len(tail) == tokens + _SPARE else None]
+            yield Segment(f"{work.id}@{offset}", work.id, work.domain, offset, min(size, len(text)), text)

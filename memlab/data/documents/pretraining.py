@@ -9,10 +9,9 @@ __all__ = ['CORPORA', 'sample_corpus']
 import json
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from heapq import nsmallest
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
@@ -97,13 +96,6 @@ def _stretches(corpus: str, domain: str, home: str, length: int, scan: int, seed
         cause = f"a record has no field {error}" if isinstance(error, KeyError) else first_line(error)
         raise MemlabError(f"Cannot read {corpus} from {home}: {cause}") from error
 
-# %% ../../../nbs/lib/data/documents/pretraining.ipynb #8b45e370
-def _drawn(stretches: Iterable[str], tokenizer: Tokenizer, count: int, length: int, seed: int) -> list[str]:
-    def long_enough(text: str) -> bool:
-        return "\0" not in text and len(tokenizer.encode(text, add_special_tokens=False, verbose=False)) >= length
-
-    return nsmallest(count, filter(long_enough, stretches), key=lambda text: digest(seed, text))
-
 # %% ../../../nbs/lib/data/documents/pretraining.ipynb #55a643cd
 @checks_keywords()
 def sample_corpus(
@@ -138,8 +130,9 @@ def sample_corpus(
         require_choice(f"domain of {corpus}", domain, known.domains)
     documents = []
     for domain in wanted:
-        stretches = _stretches(corpus, domain, home, length, scan, seed)
-        texts = _drawn(stretches, tokenizer, count, length, seed)
+        stretches = sorted(_stretches(corpus, domain, home, length, scan, seed), key=partial(digest, seed))
+        encoded = ((own, tokenizer.encode(own, add_special_tokens=False, verbose=False)) for own in stretches)
+        texts = list(islice((text for text, ids in encoded if len(ids) >= length and "\0" not in text), count))
         if len(texts) < count:
             raise MemlabError(
                 f"Only {len(texts)} of {len(stretches)} records of {domain} have {length} tokens. Raise scan."

@@ -9,13 +9,13 @@ __all__ = ['NEGATIVES', 'spliced', 'Faker']
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
 from ...core.errors import MemlabError
 from ...core.seeds import derive_seed
-from .table import Layout, Record, Row, Table
+from .table import Record, Row, Table
 
 # %% ../../../nbs/lib/data/tables/fakes.ipynb #0ec76449
 NEGATIVES = ("synthetic", "absent", "shuffled")
@@ -31,32 +31,6 @@ def spliced(title: str, bigrams: Sequence[str], generator: random.Random) -> str
 
     return _LETTERS.sub(splice, title)
 
-# %% ../../../nbs/lib/data/tables/fakes.ipynb #1f563c7d
-@dataclass
-class _Pool:
-    layout: Layout
-    records: Sequence[Record]
-
-    def title(self, record: Record) -> str:
-        return record[self.layout.columns.index(self.layout.title)] if self.layout.title else ""
-
-    def year(self, record: Record) -> int:
-        """The year in brackets at the end of the title, or 0."""
-        return int(found[1]) if (found := re.search(r"\((\d{4})\)\s*$", self.title(record))) else 0
-
-    @cached_property
-    def bigrams(self) -> list[str]:
-        words = (word for record in self.records for word in _LETTERS.findall(self.title(record).lower()))
-        return [word[at : at + 2] for word in words for at in range(len(word) - 1)] or ["ab"]
-
-    @cached_property
-    def columns(self) -> list[list[str]]:
-        return [sorted(set(column)) for column in zip(*self.records, strict=True)]
-
-    @cached_property
-    def by_year(self) -> dict[int, list[Record]]:
-        return {year: list(own) for year, own in groupby(sorted(self.records, key=self.year), self.year)}
-
 # %% ../../../nbs/lib/data/tables/fakes.ipynb #ca4dcc66
 _TRIES = 200
 
@@ -65,27 +39,42 @@ class Faker:
     """Makes fakes of rows of `table` out of the records in `pool`, and of `absent` ones."""
 
     def __init__(self, table: Table, pool: Sequence[Record], absent: Sequence[Record] = (), seed: int = 0) -> None:
-        self._pool, self._outside = _Pool(table.layout, sorted(pool)), _Pool(table.layout, sorted(absent))
-        self._real, self.seed = set(table.records), seed
-        self._titles = set(map(self._pool.title, table.records))
+        self._layout, self._pool, self.seed = table.layout, sorted(pool), seed
+        self._real, self._titles = set(table.records), set(map(self._title, table.records))
         self._keys = len(table.layout.key) or 1  # without a key, the first value stands in for it
+        self._by_year = {year: sorted(own) for year, own in groupby(sorted(absent, key=self.year), self.year)}
+
+    def _title(self, record: Record) -> str:
+        return record[self._layout.columns.index(self._layout.title)] if self._layout.title else ""
+
+    def year(self, record: Record) -> int:
+        """The year in brackets at the end of the title, or 0."""
+        return int(found[1]) if (found := re.search(r"\((\d{4})\)\s*$", self._title(record))) else 0
+
+    @cached_property
+    def _bigrams(self) -> list[str]:
+        words = (word for record in self._pool for word in _LETTERS.findall(self._title(record).lower()))
+        return [word[at : at + 2] for word in words for at in range(len(word) - 1)] or ["ab"]
+
+    @cached_property
+    def _columns(self) -> list[list[str]]:
+        return [sorted(set(column)) for column in zip(*self._pool, strict=True)]
 
     def _synthetic(self, record: Record, generator: random.Random) -> Record:
-        pool, layout = self._pool, self._pool.layout
-        if not layout.title:
-            return record[: self._keys] + tuple(map(generator.choice, pool.columns[self._keys :]))
-        at = layout.columns.index(layout.title)
-        title = spliced(record[at], pool.bigrams, generator)
+        if not self._layout.title:
+            return record[: self._keys] + tuple(map(generator.choice, self._columns[self._keys :]))
+        at = self._layout.columns.index(self._layout.title)
+        title = spliced(record[at], self._bigrams, generator)
         if title in self._titles:  # one without letters has nothing to splice, so it borrows another's shape
-            title = spliced(generator.choice(pool.records)[at], pool.bigrams, generator)
+            title = spliced(generator.choice(self._pool)[at], self._bigrams, generator)
         return (*record[:at], title, *record[at + 1 :])
 
     def _absent(self, record: Record, generator: random.Random) -> Record:
-        year, by_year = self._outside.year(record), self._outside.by_year
-        return generator.choice(by_year[min(by_year, key=lambda other: (abs(other - year), other))])
+        year = self.year(record)
+        return generator.choice(self._by_year[min(self._by_year, key=lambda other: (abs(other - year), other))])
 
     def _shuffled(self, record: Record, generator: random.Random) -> Record:
-        return record[: self._keys] + generator.choice(self._pool.records)[self._keys :]
+        return record[: self._keys] + generator.choice(self._pool)[self._keys :]
 
     def fake(self, kind: str, row: Row) -> Record:
         """A record of `kind` that is neither `row` nor in the table."""

@@ -24,12 +24,6 @@ _CHECKSUM = "md5:c4d9eecfca2ab87c1945afe126590906"
 _PARTS = ("movies", "users", "ratings")
 
 
-def _unpack(archive: zipfile.ZipFile, name: str, folder: Path) -> None:
-    unfinished = folder / f"{name}.part"  # so that an interrupted write is never taken for the table
-    unfinished.write_bytes(archive.read(f"ml-1m/{name}"))
-    unfinished.replace(folder / name)
-
-
 def download_movielens(url: str = _URL, checksum: str = _CHECKSUM) -> Path:
     """The cached folder with the three files, downloading them if need be."""
     folder = cache_folder() / "ml-1m"
@@ -38,7 +32,9 @@ def download_movielens(url: str = _URL, checksum: str = _CHECKSUM) -> Path:
         try:
             with zipfile.ZipFile(pooch.retrieve(url, checksum, "ml-1m.zip", folder)) as archive:
                 for name in missing:
-                    _unpack(archive, name, folder)
+                    unfinished = folder / f"{name}.part"  # so that an interrupted write is never taken for the table
+                    unfinished.write_bytes(archive.read(f"ml-1m/{name}"))
+                    unfinished.replace(folder / name)
         except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise MemlabError(
                 f"Cannot get MovieLens from {url}: {first_line(error)} Set MEMLAB_DATA to a folder that holds it."

@@ -10,7 +10,7 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import accumulate, chain, pairwise
 
@@ -41,6 +41,7 @@ class Value:
     kind: str
     text: str
     start: int
+    bits: float | None = field(default=None, repr=False)  # for learnt text, what it would cost a guesser
 
     @property
     def end(self) -> int:

@@ -14,8 +14,8 @@ from itertools import pairwise
 
 import regex
 
-from .finding import mention
-from .secrets import LearntText, Scanned, owners
+from .finding import Value, mention
+from .secrets import Scanned, owners
 from .stand_ins import person_in
 
 # %% ../../../nbs/lib/data/values/stock_wording.ipynb #b78cf432
@@ -147,7 +147,7 @@ def _own_gain(wording: _Wording, words: Sequence[str], gains: Mapping[int, float
 _FEWEST_BITS = 8
 
 
-def _learnt(wording: _Wording, scanned: Scanned, stretches: Sequence[Stretch], is_large: bool) -> Iterator[LearntText]:
+def _learnt(wording: _Wording, scanned: Scanned, stretches: Sequence[Stretch], is_large: bool) -> Iterator[Value]:
     text, private = scanned.record.text, [(value.kind, value.text) for value in scanned.values]
     words, starts, ends = zip(*words_of(scanned), strict=True)
     for stretch in stretches:
@@ -160,7 +160,7 @@ def _learnt(wording: _Wording, scanned: Scanned, stretches: Sequence[Stretch], i
             is_personal = (others or gain >= _FEWEST_BITS) and person_in(before, private)
             is_trivial = own.islower() and all(map(_is_small, own.split()))
             if (is_personal or bits >= _FEWEST_BITS) and not is_trivial and not mention(own, before):
-                yield LearntText("text", own, len(before), round(bits, 1))
+                yield Value("text", own, len(before), round(bits, 1))
 
 # %% ../../../nbs/lib/data/values/stock_wording.ipynb #527d1404
 def _by_owner(scanned: Sequence[Scanned]) -> Iterable[list[Scanned]]:
