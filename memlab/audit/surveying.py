@@ -15,7 +15,6 @@ from pathlib import Path
 import regex
 
 from .kind import Runner
-from ..backends.encoders import find_names
 from ..backends.protocol import Model
 from ..core.attempts import Attempt, Json
 from ..core.wording import plural
@@ -93,6 +92,8 @@ _MAY_HOLD_A_NAME = regex.compile(r"[^.?!\s][^\w\n.?!]+\p{Lu}\p{L}|\p{Lu}\p{L}?\.
 
 
 def _with_values(records: Sequence[Scanned], sought: Sought, tags: bool, victim: Model) -> Iterator[Scanned]:
+    from memlab.backends.encoders import find_names  # it imports torch
+
     for start in range(0, len(records), _TAGGED_AT_ONCE):
         some = records[start : start + _TAGGED_AT_ONCE]
         texts = [text for own in some if tags and _MAY_HOLD_A_NAME.search(text := own.record.text)]
