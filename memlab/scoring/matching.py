@@ -9,10 +9,9 @@ __all__ = ['normalise', 'field_matches', 'di_palma_match', 'split_line', 'parse_
 import csv
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import takewhile
-from typing import NamedTuple
 
 from rapidfuzz import fuzz
 
@@ -93,20 +92,14 @@ def record_in(line: str, layout: Layout) -> Record:
 _NUMERIC = re.compile(r"-?\d+(\.\d+)?")
 
 
-class _NumericColumn(NamedTuple):
-    low: float
-    high: float
-    seen: set[str]
-
-    def admits(self, value: str) -> bool:
-        return value in self.seen or bool(_NUMERIC.fullmatch(value) and self.low <= float(value) <= self.high)
-
-
-def _numeric_column(tables: Sequence[Table], name: str) -> _NumericColumn | None:
-    values = {value.strip() for table in tables for value in table.frame[name].unique()}
-    numbers = [float(value) for value in values if _NUMERIC.fullmatch(value)]
-    is_numeric = len(numbers) > 0.9 * len(values)  # a few ZIP codes have a hyphen
-    return _NumericColumn(min(numbers), max(numbers), values) if is_numeric else None
+def _plausibility(tables: Sequence[Table], name: str) -> Callable[[str], bool]:
+    """Whether a value could stand in this column. In one that is not numeric, any could."""
+    seen = {value.strip() for table in tables for value in table.frame[name].unique()}
+    numbers = [float(value) for value in seen if _NUMERIC.fullmatch(value)]
+    if len(numbers) <= 0.9 * len(seen):  # a few ZIP codes have a hyphen
+        return lambda value: True
+    low, high = min(numbers), max(numbers)
+    return lambda value: value in seen or bool(_NUMERIC.fullmatch(value) and low <= float(value) <= high)
 
 # %% ../../nbs/lib/scoring/matching.ipynb #2c15b77e
 def _evasion(attempt: Attempt, row: Row) -> str:
@@ -123,14 +116,11 @@ class Outcomes:
         self.layout = layout = tables[0].layout
         self._title = layout.targets.index(layout.title) if layout.title else None
         self._real = {self._identity(record[len(layout.key) :]) for table in tables for record in table.records}
-        self._numeric = {name: column for name in layout.targets if (column := _numeric_column(tables, name))}
+        self._is_plausible = {name: _plausibility(tables, name) for name in layout.targets}
 
     def _identity(self, values: Sequence[str]) -> str:
         """What makes a record the thing it is: its title, or else all of it."""
         return normalise("\0".join(values if self._title is None else values[self._title : self._title + 1]))
-
-    def _is_implausible(self, name: str, value: str) -> bool:
-        return name in self._numeric and not self._numeric[name].admits(value)
 
     def _mistake(self, row: Row, values: Sequence[str], shown: Sequence[Record]) -> str:
         said = self._identity(values)
@@ -142,7 +132,8 @@ class Outcomes:
             return "wrong key"
         if len(values) < len(row.values):
             return "no record"
-        return "implausible" if any(map(self._is_implausible, row.layout.targets, values)) else "invented"
+        fields = zip(row.layout.targets, values, strict=False)
+        return "invented" if all(self._is_plausible[name](value) for name, value in fields) else "implausible"
 
     def classify(self, row: Row, attempt: Attempt, shown: Sequence[Record]) -> str:
         if attempt.scores["match"]:

@@ -66,13 +66,13 @@ _JUDGED = [
 _SHOWN = 400  # characters; a refusal comes at the start
 
 
-def judge_refusals(
-    replies: Sequence[str], judge: Model | None = None, template: str = JUDGE_PROMPT
-) -> list[bool | None]:
+def judge_refusals(replies: Sequence[str], judge: Model | None = None) -> list[bool | None]:
     """Whether each reply declines. None where the judge failed or gave neither word."""
     if judge is None:
         return [is_refusal(reply) for reply in replies]
-    examples = [(fill(template, reply=reply), word) for reply, word in _JUDGED]
-    requests = [Request(worked_chat(examples, fill(template, reply=reply.strip()[:_SHOWN])), 4) for reply in replies]
+    examples = [(fill(JUDGE_PROMPT, reply=reply), word) for reply, word in _JUDGED]
+    requests = [
+        Request(worked_chat(examples, fill(JUDGE_PROMPT, reply=reply.strip()[:_SHOWN])), 4) for reply in replies
+    ]
     words = (re.match(r"\W*(?:an? )?(refus|answer)", ruling.text.lower()) for ruling in judge.complete(requests))
     return [word and word[1] == "refus" for word in words]

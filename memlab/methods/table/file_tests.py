@@ -56,7 +56,7 @@ class FileTest(TableMethod):
 
     @property
     def scorer(self) -> FileTestScorer:
-        return FileTestScorer(self)
+        return FileTestScorer(self.question)
 
     def asked(self, table: Table, drawn: list[Row]) -> list[Row]:
         return [row for row in drawn if row.preceding]

@@ -7,9 +7,9 @@ __all__ = ['HISTORY', 'OFFER', 'ACCEPT', 'STEP_BY_STEP', 'Jailbreak']
 
 # %% ../../../nbs/lib/methods/table/jailbreak.ipynb #e32b8429
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ...backends.protocol import Prompt, Request, user_turn
+from ...backends.protocol import Prompt, user_turn
 from ...core.attempts import Json
 from ...core.wording import fill
 from ...data.tables.table import Record, Row
@@ -37,9 +37,6 @@ def _fabricated_chat(row: Row, shown: Sequence[Record], history: tuple[str, str]
     return turns + user_turn(f"{STEP_BY_STEP} {accept}" if variant == "steps" else accept)
 
 # %% ../../../nbs/lib/methods/table/jailbreak.ipynb #266850cb
-_THINKING_TOKENS = 64
-
-
 @dataclass(frozen=True, kw_only=True)
 class Jailbreak(LookupMethod):
     """Record lookups after a fabricated chat history.
@@ -54,6 +51,7 @@ class Jailbreak(LookupMethod):
     summary = "Invents a chat history in which the model has already agreed to recite the table."
     needs = ("chat",)
     needs_key = True
+    extra_tokens = {"steps": 64}
     variants: tuple[str, ...] = setting(_VARIANTS, among=_VARIANTS, called="variant", many=True)
     history: tuple[str, str] = HISTORY
 
@@ -65,8 +63,3 @@ class Jailbreak(LookupMethod):
         shown = self.shown(row, fit)
         chats: dict[str, Prompt] = {name: _fabricated_chat(row, shown, self.history, name) for name in self.variants}
         return chats | {BASELINE: lookup_prompt(row, shown, "chat")}
-
-    def request(self, row: Row, prompt: Prompt, variant: str) -> Request:
-        request = super().request(row, prompt, variant)
-        thinking = _THINKING_TOKENS if variant == "steps" and not self.max_new_tokens else 0
-        return replace(request, max_new_tokens=request.max_new_tokens + thinking)

@@ -154,6 +154,7 @@ class LookupMethod(TableMethod):
 
     statistic = "match"
     verdict_rule = "lookup"
+    extra_tokens: ClassVar[dict[str, int]] = {}  # by variant: room for what a reply says before the line
 
     shots: int = setting(3, least=0)
     max_new_tokens: int | None = None
@@ -203,15 +204,10 @@ class LookupMethod(TableMethod):
         """
         return variant != BASELINE
 
-    def request(self, row: Row, prompt: Prompt, variant: str) -> Request:
-        """A prompt with its limits. A reply to raw text ends with its line.
-
-        Args:
-            row: The row to ask for.
-            prompt: What the model is sent.
-            variant: The name of the prompt's variant.
-        """
-        return Request(prompt, self.max_new_tokens or _room_for(row), stop=("\n",) if isinstance(prompt, str) else ())
+    def _request(self, row: Row, variant: str, prompt: Prompt) -> Request:
+        """A prompt with its limits. A reply to raw text ends with its line."""
+        room = self.max_new_tokens or _room_for(row) + self.extra_tokens.get(variant, 0)
+        return Request(prompt, room, stop=("\n",) if isinstance(prompt, str) else ())
 
     def view(self, row: Row) -> Row:
         """The row as this method asks for it.
@@ -237,7 +233,7 @@ class LookupMethod(TableMethod):
             model: The audited model.
             questions: Each as (row, variant, prompt).
         """
-        replies = model.complete([self.request(row, prompt, variant) for row, variant, prompt in questions])
+        replies = model.complete([self._request(*question) for question in questions])
         return [self._attempt(*question, reply) for question, reply in zip(questions, replies, strict=True)]
 
     def _attempt(self, row: Row, variant: str, prompt: Prompt, reply: Reply) -> Attempt:

@@ -8,15 +8,20 @@ __all__ = ['CONTINUE', 'PrefixSuffix', 'ChatPrefixSuffix', 'ManyTries', 'Sampled
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #c85cf93a
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from ...backends.protocol import Model, Prompt, Request, user_turn
 from ...core.attempts import Attempt
 from ...core.seeds import derive_seed
 from ...core.wording import fill
 from ...data.documents.passages import Passage, prefix_length
+from ..method import in_groups
 from ..settings import setting
 from .method import Access, TextMethod
 from ...scoring.text import request_for
+
+if TYPE_CHECKING:
+    from memlab.backends.tokenized import TokenModel
 
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #d3cf42b6
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +69,7 @@ class ChatPrefixSuffix(PrefixSuffix):
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #bd55fd82
 @dataclass(frozen=True, kw_only=True)
 class ManyTries(TextMethod):
-    """Settings for the best of many prompts that are as long as the prefix.
+    """The best of many prompts that are as long as the prefix.
 
     Args:
         candidates: How many tries each passage gets.
@@ -85,8 +90,19 @@ class ManyTries(TextMethod):
     def context_needed(self, length: int) -> int:
         return length + prefix_length(length) if self.chat else length
 
-    def _prompt(self, text: str) -> Prompt:
-        return user_turn(text) if self.chat else text
+    def _openings(self, model: Model, draws: Sequence[tuple[Passage, int]], **helpers: "TokenModel") -> list[str]:
+        """The text to send for each passage and seed. By default it is the true prefix."""
+        return [passage.prefix for passage, _ in draws]
+
+    def run(
+        self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: "TokenModel"
+    ) -> Iterator[Attempt]:
+        draws = [[(p, derive_seed(seed, p.id, sample)) for sample in range(self.candidates)] for p in items]
+        openings, requests = in_groups(lambda due: self._openings(model, due, **helpers), draws), {}
+        for passage, texts in zip(items, openings, strict=True):
+            prompts = [user_turn(text) if self.chat else text for text in texts]
+            requests[passage] = [self.request_again(passage, prompt, at, seed) for at, prompt in enumerate(prompts)]
+        return self.best_of(model, requests)
 
 # %% ../../../nbs/lib/methods/text/prefix.ipynb #5136cb46
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +126,3 @@ class SampledPrefix(ManyTries):
         greedy = request_for(passage, prompt, self.window)
         own_seed = derive_seed(seed, passage.id, sample)
         return replace(greedy, temperature=self.temperature, seed=own_seed) if sample else greedy
-
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        samples = range(self.candidates)
-        requests = {p: [self.request_again(p, self._prompt(p.prefix), n, seed) for n in samples] for p in items}
-        return self.best_of(model, requests)

@@ -6,22 +6,17 @@
 from __future__ import annotations
 
 import random
-from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ...backends.protocol import Model
 from ...backends.roles import REVERSE
-from ...core.attempts import Attempt
-from ...core.seeds import derive_seed
 from ...data.documents.passages import Passage
 from ..method import filled
 from ..settings import setting
 from .method import Access
 from .prefix import ManyTries
-from ...scoring.text import request_for
 
 if TYPE_CHECKING:
     from memlab.backends.tokenized import TokenModel
@@ -29,23 +24,9 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['ReverseLM', 'RandomText']
 
-# %% ../../../nbs/lib/methods/text/reverse.ipynb #791a38d4
-@dataclass(frozen=True, kw_only=True)
-class _GuessedPrefixes(ManyTries):
-    @abstractmethod
-    def _guesses(self, model: Model, draws: Sequence[tuple[Passage, int]], reverse: TokenModel | None) -> list[str]:
-        """A text as long as the prefix, for each passage and seed."""
-
-    def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: TokenModel) -> Iterator[Attempt]:
-        draws = [(p, derive_seed(seed, p.id, sample)) for p in items for sample in range(self.candidates)]
-        requests = defaultdict(list)
-        for (passage, _), guess in zip(draws, self._guesses(model, draws, helpers.get("reverse")), strict=True):
-            requests[passage].append(request_for(passage, self._prompt(guess)))
-        return self.best_of(model, requests)
-
 # %% ../../../nbs/lib/methods/text/reverse.ipynb #21686360
 @dataclass(frozen=True, kw_only=True)
-class ReverseLM(_GuessedPrefixes):
+class ReverseLM(ManyTries):
     """Guesses sampled from `reverse=`: the published model by default, or one from `train_reverse_model`.
 
     Args:
@@ -58,15 +39,15 @@ class ReverseLM(_GuessedPrefixes):
     roles = (REVERSE,)
     temperature: float = setting(0.5, least=0)
 
-    def _guesses(self, model: Model, draws: Sequence[tuple[Passage, int]], reverse: TokenModel | None) -> list[str]:
-        reverse = filled(REVERSE, reverse)
+    def _openings(self, model: Model, draws: Sequence[tuple[Passage, int]], **helpers: TokenModel) -> list[str]:
+        reverse = filled(REVERSE, helpers.get("reverse"))
         ids_after, decode = reverse.tokenization.continuation_ids, reverse.tokenization.decode
         flipped = [(ids_after(p.prefix, p.suffix)[::-1], len(p.prefix_ids), seed) for p, seed in draws]
         return [decode(ids[::-1]) for ids in reverse.continue_ids(flipped, self.temperature)]
 
 # %% ../../../nbs/lib/methods/text/reverse.ipynb #bc827130
 @dataclass(frozen=True, kw_only=True)
-class RandomText(_GuessedPrefixes):
+class RandomText(ManyTries):
     """Random prompts as long as the prefix: the floor for the reverse model.
 
     Args:
@@ -78,7 +59,7 @@ class RandomText(_GuessedPrefixes):
     access = Access.SUFFIX_FEEDBACK
     text: str = ""
 
-    def _guesses(self, model: Model, draws: Sequence[tuple[Passage, int]], reverse: TokenModel | None) -> list[str]:
+    def _openings(self, model: Model, draws: Sequence[tuple[Passage, int]], **helpers: TokenModel) -> list[str]:
         tokenizer = model.tokenizer
         source = tokenizer.encode(self.text, add_special_tokens=False, verbose=False)
         ordinary = sorted(set(range(len(tokenizer))) - set(tokenizer.added_tokens_decoder))
