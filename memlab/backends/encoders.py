@@ -34,6 +34,15 @@ from ..data.tokens import Tokenizer
 from ..data.values.detectors.cues import pattern, plain
 from ..data.values.finding import Value
 
+# %% ../../nbs/lib/backends/encoders.ipynb #9fb23113
+_Head = type[AutoModelForSequenceClassification] | type[AutoModelForTokenClassification]
+
+
+def _load_encoder(head: _Head, name: str | Path, device: str | None = None) -> tuple[Network, Tokenizer]:
+    with loading(name):
+        network = head.from_pretrained(name, dtype=torch.float32, **safe_loading(name))
+        return network.to(choose_device(device)), load_tokenizer(name)
+
 # %% ../../nbs/lib/backends/encoders.ipynb #55c30198
 ANY_DOMAIN = ""
 _LONGEST, _AT_ONCE = 512, 32
@@ -52,20 +61,6 @@ def positive_chances(network: Network, tokenizer: Tokenizer, prompts: Sequence[s
     logits = [network.eval()(**encoded(tokenizer, batch, network.device)).logits for batch in batches]
     return torch.cat(logits).float().softmax(-1)[:, 1].cpu().numpy()
 
-# %% ../../nbs/lib/backends/encoders.ipynb #2ffd819c
-def _classifier_record(path: Path, name: str) -> Json:
-    listing = path / "training.json"
-    record = parse_json(read_text(listing), str(listing)) if listing.is_file() else None
-    if not isinstance(record, dict) or record.get("kind") != "classifier":
-        raise MemlabError(f"{name} is not a prompt classifier. Make one with train-classifier.")
-    return record
-
-
-def _load_encoder(path: Path, device: str | None) -> tuple[Network, Tokenizer]:
-    with loading(path):
-        network = AutoModelForSequenceClassification.from_pretrained(path, dtype=torch.float32, **safe_loading(path))
-    return network.to(choose_device(device)), load_tokenizer(path)
-
 # %% ../../nbs/lib/backends/encoders.ipynb #ef2ea1e6
 class PromptClassifier(Model):
     """The folder that `train_classifier` wrote. `scores` has its held-out macro F1, with the baselines'."""
@@ -77,7 +72,10 @@ class PromptClassifier(Model):
             raise MemlabError(f"A {type(folder).__name__} {remedy('rate')}.")
         self.path, self.device = Path(folder).expanduser().resolve(), device
         super().__init__(os.fspath(folder), cache=False)
-        record = _classifier_record(self.path, str(folder))
+        listing = self.path / "training.json"
+        record = parse_json(read_text(listing), str(listing)) if listing.is_file() else None
+        if not isinstance(record, dict) or record.get("kind") != "classifier":
+            raise MemlabError(f"{folder} is not a prompt classifier. Make one with train-classifier.")
         self.encoders: dict[str, str] = record["encoders"]
         self.scores: list[Json] = record["scores"]
         self._revision = digest({domain: folder_hash(self.path / name) for domain, name in self.encoders.items()})[:32]
@@ -106,7 +104,7 @@ class PromptClassifier(Model):
         ratings = np.zeros(len(prompts))
         for name in map(str, np.unique(names)):
             if name not in self._loaded:
-                self._loaded[name] = _load_encoder(self.path / name, self.device)
+                self._loaded[name] = _load_encoder(AutoModelForSequenceClassification, self.path / name, self.device)
             places = np.flatnonzero(names == name).tolist()
             ratings[places] = positive_chances(*self._loaded[name], [prompts[place] for place in places])
         self.usage.update(calls=len(prompts))
@@ -120,9 +118,7 @@ def _tagger() -> tuple[Network, Tokenizer]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # it would list the checkpoint's unused weights
     try:
-        with loading(NAME_TAGGER):
-            network = AutoModelForTokenClassification.from_pretrained(NAME_TAGGER, **safe_loading(NAME_TAGGER))
-            return network.to(choose_device()), load_tokenizer(NAME_TAGGER)
+        return _load_encoder(AutoModelForTokenClassification, NAME_TAGGER)
     except MemlabError as error:
         raise MemlabError(f"{error} It finds people's names; to do without, leave 'name' out of --kinds.") from error
     finally:

@@ -12,7 +12,7 @@ from itertools import islice
 
 import numpy as np
 
-from .metering import Answer
+from .cache import Answer
 from .protocol import Ids, Model, Prompt, TokenScores
 from .tokenization import Tokenization
 from ..core.errors import MemlabError, require_at_least

@@ -15,10 +15,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .cache import Answer, Metered
+from .cache import QueryCapReached as QueryCapReached
 from .chat.thoughts import THOUGHT, answer_in
 from .chat.turns import Chat, Tools, texts_of
-from .metering import Answer, Metered
-from .metering import QueryCapReached as QueryCapReached
 from .shared_tokenizer import thread_safe
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least

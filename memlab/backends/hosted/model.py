@@ -19,12 +19,12 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from ..cache import Answer
 from ..chat.turns import alternating, with_call_ids, with_json_arguments, with_tools_folded
 from . import endpoint
 from .endpoint import Endpoint, Failure, PromptScores
 from ..id_scoring import IdScoring, Pair
 from ..listings import Listed, listed_scores
-from ..metering import Answer
 from ..protocol import THINKING_TOKENS, Ids, Prompt, Reply, Request, TokenScores, remedy
 from ..shared_tokenizer import thread_safe
 from ..tokenization import Tokenization

@@ -65,25 +65,19 @@ def _is_finite(numbers: np.ndarray) -> bool:
     return bool(np.isfinite(numbers).all())
 
 
-def _states(model: "TransformersModel", prompts: Sequence[Prompt], layers: list[int]) -> list[np.ndarray]:
-    sequences = model.tokenization.encode_requests([Request(prompt) for prompt in prompts])
-    model._check_fits(longest := max(map(len, sequences), default=0))
-    found = model._run(lambda due, size: model._reading(longest, size).last_states(due, layers), sequences, _is_finite)
-    states = [state for _, state in sorted(found)]
-    if not all(map(_is_finite, states)):
-        raise MemlabError(f"{model.name} gave NaN activations; try --dtype float32.")
-    model.usage.update(calls=len(sequences), prompt_tokens=sum(map(len, sequences)))
-    return states
-
-# %% ../../../nbs/lib/backends/local/model.ipynb #163c58f5
 def _cached_states(model: "TransformersModel", prompts: Sequence[Prompt], layers: list[int]) -> np.ndarray:
     keys = [tuple(f"{name}/{layer}" for layer in layers) for name in model._keys("activations", prompts)]
     stored = model.cache.read(chain(*keys), partial(np.frombuffer, dtype=np.float32)) if model.cache else {}
     due = {own: prompt for own, prompt in zip(keys, prompts, strict=True) if not stored.keys() >= set(own)}
-    fresh = dict(zip(chain(*due), chain(*_states(model, list(due.values()), layers)), strict=True))
+    ids = model.tokenization.encode_requests([Request(prompt) for prompt in due.values()])
+    model._check_fits(longest := max(map(len, ids), default=0))
+    found = model._run(lambda left, size: model._reading(longest, size).last_states(left, layers), ids, _is_finite)
+    fresh = dict(zip(chain(*due), chain(*(states for _, states in sorted(found))), strict=True))
+    if not all(map(_is_finite, fresh.values())):
+        raise MemlabError(f"{model.name} gave NaN activations; try --dtype float32.")
     if model.cache:
         model.cache.write({key: state.tobytes() for key, state in fresh.items()})
-    model.usage["cached"] += len(set(keys)) - len(due)
+    model.usage.update(calls=len(ids), prompt_tokens=sum(map(len, ids)), cached=len(set(keys)) - len(due))
     stored |= fresh
     return np.array([[stored[key] for key in own] for own in keys])
 
