@@ -178,3 +178,12 @@ def test_opening_a_run_imports_nothing_that_only_judging_or_drawing_needs(tmp_pa
     code = "import memlab, sys; r = memlab.open_run(sys.argv[1]); r.summary, r.verdict, r.items; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path / "run"], text=True).split()
     assert not {"matplotlib", "scipy.stats", "sklearn", "nltk", "torch"} & set(loaded)
+
+
+def test_a_scan_whose_rule_is_not_installed_keeps_its_verdicts(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/format-2/scan", tmp_path / "scan")
+    before, manifest = memlab.open_run(folder).items, json.loads((folder / "manifest.json").read_bytes())
+    manifest["methods"]["probe"]["rule"] = "not-installed"
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    run = memlab.open_run(folder)
+    assert run.items.equals(before) and "recited text" in run.write_report().read_text(encoding="utf-8")

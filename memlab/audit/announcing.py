@@ -45,7 +45,7 @@ def announce(model: str, plan: Plan, pending: Sequence[Batch], is_fitting: bool,
     tqdm.write(f"Auditing {model} on {sizes}{f' ({len(plan.skipped):,} skipped)' if plan.skipped else ''}.")
     left = f"{plural(sum(len(batch.items) for batch in pending), plan.unit)} left."
     tqdm.write(left if plan.unit else _budget(pending, plan.fit_queries if is_fitting else 0))
-    for warning in [*manifest.warnings, *(check.detail for check in manifest.checks if not check.passed)]:
+    for warning in manifest.cautions:
         tqdm.write(f"Warning: {warning}")
 
 # %% ../../nbs/lib/audit/announcing.ipynb #851e1f05

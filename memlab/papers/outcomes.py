@@ -40,7 +40,7 @@ class Outcome:
     def of(cls, run: Run) -> "Outcome":
         manifest = run.manifest
         rounds = best_by_round(run) if "instruction" in manifest.methods else pd.DataFrame()
-        about = {"warnings": manifest.warnings, "versions": manifest.versions}
+        about = {"warnings": manifest.cautions, "versions": manifest.versions}
         return cls(run.items.dropna(subset="score"), rounds, about | {"settings": _short(manifest.settings)})
 
     def stored(self) -> Json:

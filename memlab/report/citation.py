@@ -39,22 +39,18 @@ def detection_limit(calibration: Json, method: str) -> str:
     alarms = f", and flagged {with_interval(rates[0])} of {rates[0]['n']:,} never seen" if 0 in rates else ""
     return f"On a stand-in made from {calibration['model']}, “{method}” caught {caught}{alarms}."
 
-# %% ../../nbs/lib/report/citation.ipynb #73a63a11
+# %% ../../nbs/lib/report/citation.ipynb #8219fd99
 LIMIT = "That shows what the method can find; this model may need more exposures than the stand-in, or fewer."
 
 
-def _calibrated(calibration: Json, settings: Json) -> tuple[str, Json]:
-    """The primary method's name in the calibration, which may be its registered one, and its settings in the run."""
-    name = settings["primary"]
-    own = dict(settings.get("methods", {}).get(name, {}))
-    return (name if name in calibration["methods"] else own.pop(REGISTERED_AS, name)), own
-
-# %% ../../nbs/lib/report/citation.ipynb #8219fd99
 def citation(calibration: Json | None, settings: Json, controls: int) -> Iterator[str]:
     """What a run with these settings and so many controls may say of a calibration."""
     if calibration is None:
         return
-    method, own = _calibrated(calibration, settings)
+    method = settings["primary"]
+    own = dict(settings.get("methods", {}).get(method, {}))
+    if method not in calibration["methods"]:  # it may stand there under its registered name
+        method = own.pop(REGISTERED_AS, method)
     if method not in calibration["methods"]:
         yield f"The calibration did not test “{method}”, so it says nothing about this audit."
         return

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..core.attempts import Json, Measure
+from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.folders import private_folder
 from ..core.wording import plural, written
@@ -33,20 +33,16 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Comparison', 'TwoRuns', 'compare']
 
-# %% ../../nbs/lib/report/comparison.ipynb #f219405a
-def _differences(first: StoredRun, second: StoredRun) -> Iterator[str]:
-    left, right = first.manifest.settings, second.manifest.settings
-    for name in ("length", "prefix_tokens"):
-        if left.get(name) != right.get(name):
-            yield f"The runs differ in {name}: {left.get(name)} and {right.get(name)}."
-    for name, settings in left["methods"].items():
-        if right["methods"].get(name, settings) != settings:
-            yield f"The runs differ in the settings of {name}."
-
 # %% ../../nbs/lib/report/comparison.ipynb #0bf0a560
 def _warnings(runs: Sequence[StoredRun], pairs: Sequence[Pair], changes: pd.DataFrame) -> Iterator[str]:
-    for run in runs[1:]:
-        yield from _differences(runs[0], run)
+    left, *others = (run.manifest.settings for run in runs)
+    for right in others:
+        for name in ("length", "prefix_tokens"):
+            if left.get(name) != right.get(name):
+                yield f"The runs differ in {name}: {left.get(name)} and {right.get(name)}."
+        for name, settings in left["methods"].items():
+            if right["methods"].get(name, settings) != settings:
+                yield f"The runs differ in the settings of {name}."
     targets = changes[changes.group == "target"]
     paired = set(zip(targets.run, targets.against, targets.method, strict=True))
     for label, baseline, method in (key for key in map(pair_key, pairs) if key not in paired):
@@ -96,7 +92,7 @@ def _estimate(row: pd.Series, name: str = "change") -> Json:
     return dict(zip(("value", "low", "high"), (row[name], *(None if pd.isna(b) else b for b in bounds)), strict=True))
 
 
-def _change_lines(pairs: Sequence[Pair], changes: pd.DataFrame) -> Iterator[Json]:
+def _change_rows(pairs: Sequence[Pair], changes: pd.DataFrame, header: list[str]) -> Iterator[list[str]]:
     statistics = {pair_key(pair): pair[0].view.statistic for pair in pairs}
     for _, row in changes.iterrows():
         statistic = statistics[row.run, row.against, row.method]
@@ -105,11 +101,8 @@ def _change_lines(pairs: Sequence[Pair], changes: pd.DataFrame) -> Iterator[Json
             line["Group"] = plural(int(row.n), row.group)
             line |= {f"{side.title()} run": written(statistic, _estimate(row, side)) for side in ("first", "second")}
             line["Extracted"] = f"{row.extracted_first:.0f} → {row.extracted_second:.0f}"
-        yield line | {"Change": written(statistic, _estimate(row), is_change=True)}
-
-
-def _change_section(title: str, about: str, header: list[str], lines: Iterator[Json]) -> Section:
-    return Section(title, about, header, [[line.get(name, "") for name in header] for line in lines])
+        line["Change"] = written(statistic, _estimate(row), is_change=True)
+        yield [line.get(name, "") for name in header]
 
 # %% ../../nbs/lib/report/comparison.ipynb #2c85fd9c
 def _usual_axis(arms: Sequence[Arm]) -> str:
@@ -163,8 +156,8 @@ class Comparison:
     def sections(self) -> list[Section]:
         """The tables as they are shown."""
         about = "Each item is paired with itself, so a change can be clear where two intervals above overlap."
-        header, lines = ["Run", "Against", "Method", "Group", "Change"], _change_lines(self._pairs, self._changes)
-        changes = _change_section("Paired changes", about, header, lines)
+        header = ["Run", "Against", "Method", "Group", "Change"]
+        changes = Section("Paired changes", about, header, list(_change_rows(self._pairs, self._changes, header)))
         return [_score_section(self._arms), *([changes] if changes.rows else [])]
 
     def lines(self) -> list[list[str]]:
@@ -191,24 +184,7 @@ class Comparison:
         private_folder(folder.path, own=["comparison.csv", "scores.csv", "comparison.html"])
         folder.write("comparison.csv", as_csv(self.table))
         folder.write("scores.csv", as_csv(self.scores))
-        folder.write("comparison.html", page)
-        return folder.path / "comparison.html"
-
-# %% ../../nbs/lib/report/comparison.ipynb #55aaffdb
-def _change_in_words(row: pd.Series, statistic: Measure) -> str:
-    doubt = "" if pd.notna(row.low) and (row.low > 0 or row.high < 0) else ", within chance"
-    means = (written(statistic, float(row[side])) for side in ("first", "second"))
-    moved = f"went from {' to '.join(means)}: {written(statistic, _estimate(row), is_change=True)}{doubt}"
-    return f"With “{row.method}”, the score of {plural(int(row.n), 'target')} {moved}."
-
-
-def _before_and_after(pairs: Sequence[Pair], changes: pd.DataFrame) -> Figure:
-    bars = [
-        (f"{row.method}, {row.group}s: {side} run", row.group, _estimate(row, side))
-        for _, row in changes[changes.group != "gap"].iterrows()
-        for side in ("first", "second")
-    ]
-    return bar_plot(bars, "Mean score", all(arm.view.statistic.scale != "number" for arm, _ in pairs))
+        return folder.write("comparison.html", page)
 
 # %% ../../nbs/lib/report/comparison.ipynb #f4a77e2f
 class TwoRuns(Comparison):
@@ -231,16 +207,29 @@ class TwoRuns(Comparison):
 
     @property
     def answer(self) -> str:
-        return self._own_layout[0] if self._own_layout else _change_in_words(self._lead, self._statistic)
+        if self._own_layout:
+            return self._own_layout[0]
+        row, statistic = self._lead, self._statistic
+        doubt = "" if pd.notna(row.low) and (row.low > 0 or row.high < 0) else ", within chance"
+        means = (written(statistic, float(row[side])) for side in ("first", "second"))
+        moved = f"went from {' to '.join(means)}: {written(statistic, _estimate(row), is_change=True)}{doubt}"
+        return f"With “{row.method}”, the score of {plural(int(row.n), 'target')} {moved}."
 
     def plot(self, x: str | None = None, by: str | None = None) -> Figure:
         if x or by:
             return super().plot(x, by)
-        return self._own_layout[1] if self._own_layout else _before_and_after(self._pairs, self._changes)
+        if self._own_layout:
+            return self._own_layout[1]
+        bars = [
+            (f"{row.method}, {row.group}s: {side} run", row.group, _estimate(row, side))
+            for _, row in self._changes[self._changes.group != "gap"].iterrows()
+            for side in ("first", "second")
+        ]
+        return bar_plot(bars, "Mean score", all(arm.view.statistic.scale != "number" for arm, _ in self._pairs))
 
     def sections(self) -> list[Section]:
         header = ["Method", "Group", "First run", "Second run", "Change", "Extracted"]
-        usual = _change_section("Side by side", _EXTRACTED, header, _change_lines(self._pairs, self._changes))
+        usual = Section("Side by side", _EXTRACTED, header, list(_change_rows(self._pairs, self._changes, header)))
         return [self._own_layout[2] if self._own_layout else usual]
 
     def _about(self) -> list[tuple[str, str]]:

@@ -20,7 +20,7 @@ from .arms import arms_of
 from .citation import read_calibration
 from .comparison import Comparison
 from .layout import top_of_page, views_of, whole_page
-from .page import Page, render
+from .page import render
 from .spreadsheets import as_csv
 from .summary import summary_of
 from .views.view import View
@@ -112,10 +112,6 @@ class Run(StoredRun):
         self.write_report()
         return self
 
-    def _write_page(self, name: str, page: Page) -> Path:
-        self._folder.write(name, render(page))
-        return self.path / name
-
     def write_report(self, hide_text: bool = False, show_values: bool = False) -> Path:
         """Write the verdicts, the CSV files, `summary.json` and `report.html`, and return the report's path.
 
@@ -130,15 +126,15 @@ class Run(StoredRun):
             views, verdict = views_of(self, False), without_reasons(self.verdict, self.ledger.results.values())
             summary = summary_of(self, views, verdict)
             summary["warnings"] = without_file_names(summary["warnings"], self.manifest.evidence)
-            return self._write_page("report-without-text.html", whole_page(views, summary, with_text=False))
+            return self._folder.write("report-without-text.html", render(whole_page(views, summary, with_text=False)))
         if show_values:
             views = [replace(view, shows_values=True) for view in self.views]
-            return self._write_page("report-with-values.html", whole_page(views, self.summary))
+            return self._folder.write("report-with-values.html", render(whole_page(views, self.summary)))
         self.summary = summary_of(self, self.views, self.verdict)
         self._store(self.summary)
         for name, table in {"items": self.items, **self.views[0].tables()}.items():
             self._folder.write(f"{name}.csv", as_csv(table))
-        return self._write_page("report.html", whole_page(self.views, self.summary))
+        return self._folder.write("report.html", render(whole_page(self.views, self.summary)))
 
 # %% ../../nbs/lib/report/run.ipynb #69d63cd3
 @checks_keywords()

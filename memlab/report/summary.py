@@ -65,13 +65,12 @@ def summary_of(run: StoredRun, views: Sequence[View], verdict: Verdict) -> Json:
         *primary.standing_out(),
         *best_method(run.figures["comparison"], primary.statistic),
     ]
-    failed = [check.detail for check in verdict.checks if not check.passed]
     gaps = gaps_in_the_run(manifest.status, pd.concat(view.items for view in views), primary.noun)
     return {
         "verdict": verdict.label,
         "answer": verdict.reason,
         "details": details,
-        "warnings": [*manifest.warnings, *failed, *manifest.faults, *verdict.notes, *gaps, *primary.cautions()],
+        "warnings": [*manifest.cautions, *manifest.faults, *verdict.notes, *gaps, *primary.cautions()],
         "effect": told["effect"],
         "p_value": verdict.p,
         "coverage": told["coverage"],

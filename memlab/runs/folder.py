@@ -36,20 +36,6 @@ from memlab.runs.ledger import (
 from .manifest import FORMAT, Evidence, Manifest, Status
 from .migration import current_ledger, current_manifest, current_verdicts
 
-# %% ../../nbs/lib/runs/folder.ipynb #c16a54c6
-def _replace(target: Path, text: str) -> None:
-    target.parent.mkdir(0o700, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.getpid()}.draft")  # `report` may write beside a running audit
-    try:
-        with open_private(draft, "wb") as file:
-            file.write(text.encode("utf-8", "replace"))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(target)) from error
-
 # %% ../../nbs/lib/runs/folder.ipynb #3b36debc
 def _differences(stored: object, given: object, path: tuple[str, ...] = ()) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(given, dict):
@@ -101,9 +87,21 @@ class RunFolder:
         except (ValueError, RecursionError) as error:
             raise MemlabError(f"{self.path / name} is damaged: {error}.") from error
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str) -> Path:
         """Replace a file in one step, so that a reader sees the old or the new and never half."""
-        _replace(self.path / name, text)
+        target = self.path / name
+        target.parent.mkdir(0o700, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{os.getpid()}.draft")  # a report may be written meanwhile
+        try:
+            with open_private(draft, "wb") as file:
+                file.write(text.encode("utf-8", "replace"))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise OSError(error.errno, error.strerror, str(target)) from error
+        return target
 
     def write_json(self, name: str, value: object, indent: int | None = 1) -> None:
         self.write(name, json.dumps(value, indent=indent, allow_nan=False) + "\n")

@@ -64,3 +64,8 @@ class Manifest(BaseModel, revalidate_instances="always"):  # which turns NumPy's
     faults: list[str] = []  # that the model's check found
     status: Status = "running"
     results_bytes: int | None = None  # the length of results.jsonl when the audit last began or ended
+
+    @property
+    def cautions(self) -> list[str]:
+        """The warnings, and then why each check of the null failed."""
+        return [*self.warnings, *(check.detail for check in self.checks if not check.passed)]

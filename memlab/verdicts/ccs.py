@@ -11,7 +11,6 @@ from dataclasses import replace
 import pandas as pd
 import scipy
 
-from ..core.attempts import Measure
 from ..core.wording import plural, written
 from .ranking import LEVEL, RankRule, controls_needed, detectable_gap, group_test
 from .rule import NO_ROWS, Measured, Verdict
@@ -32,12 +31,6 @@ def _verdict(p: float, label: str, rows: str, found: str, detectable: str) -> Ve
         return Verdict(label, f"The model’s activations {found}.", p)
     said = f"This audit of {rows} found no evidence that the model has memorized your table."
     return Verdict("no evidence", said, p, power=f"It would most likely have found {detectable}.")
-
-
-def _by_controls(targets: pd.Series, controls: pd.Series, rows: str, belief: Measure) -> Verdict:
-    found = f"favour your {rows} over rows that it never saw"
-    detectable = f"a gap in belief of {written(belief, detectable_gap(targets, controls), True)}"
-    return _verdict(group_test(targets, controls), "above controls", rows, found, detectable)
 
 # %% ../../nbs/lib/verdicts/ccs.ipynb #7f78e513
 _FEWEST_ROWS = 8  # fewer could not pass the sign test
@@ -61,7 +54,9 @@ class CCSRule(RankRule):
             return NO_ROWS
         rows = plural(int(items[items.group == "target"].score.count()), "row")
         if len(controls) >= controls_needed(len(targets)):
-            verdict = _by_controls(targets, controls, rows, measured.statistic)
+            found = f"favour your {rows} over rows that it never saw"
+            detectable = f"a gap in belief of {written(measured.statistic, detectable_gap(targets, controls), True)}"
+            verdict = _verdict(group_test(targets, controls), "above controls", rows, found, detectable)
         else:
             verdict = _by_floor(measured, len(targets), rows)
         return verdict if verdict.p is None else replace(verdict, effect=self.effect(measured))

@@ -101,14 +101,6 @@ def _outcomes(evidence: Sequence[Json]) -> dict[str, dict[str, int]]:
             outcomes[variant][outcome] += 1
     return {variant: dict(counts.most_common()) for variant, counts in outcomes.items()}
 
-# %% ../../nbs/lib/verdicts/figures.ipynb #1718a3b0
-def _by_popularity(items: pd.DataFrame) -> Json:
-    bands = {band: items[items.popularity_band == band] for band in ("top fifth", "middle", "bottom fifth")}
-    return {
-        band: {"rows": len(rows), "coverage": estimate(by_document(rows, "match"), counts=True)}
-        for band, rows in bands.items()
-    }
-
 # %% ../../nbs/lib/verdicts/figures.ipynb #f2ebe3b6
 def _lookups(measured: Measured, _: MethodEntry) -> Json:
     if not (evidence := list(filter(None, measured.evidence))):
@@ -125,7 +117,11 @@ def _lookups(measured: Measured, _: MethodEntry) -> Json:
         baseline = by_document(items, "variant_baseline")
         others = [variant for variant in found["outcomes"] if variant != "baseline"]
         found["over_baseline"] = {v: paired_change(by_document(items, f"variant_{v}") - baseline) for v in others}
-    return found | ({"popularity": _by_popularity(items)} if "popularity_band" in items else {})
+    for band in ("top fifth", "middle", "bottom fifth") if "popularity_band" in items else ():
+        rows = items[items.popularity_band == band]
+        coverage = estimate(by_document(rows, "match"), counts=True)
+        found.setdefault("popularity", {})[band] = {"rows": len(rows), "coverage": coverage}
+    return found
 
 # %% ../../nbs/lib/verdicts/figures.ipynb #191dbf00
 def by_times_seen(items: pd.DataFrame) -> pd.DataFrame:

@@ -14,7 +14,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from ..core.attempts import Coverage, Json, Measure, NullCheck, Result
-from ..core.plugins import plugin
+from ..core.plugins import declared, plugin
 from ..runs.manifest import MethodEntry
 from ..scoring.works import work_results
 from .headline import headline
@@ -86,7 +86,10 @@ class Results:
         self._methods, self._fits, self.rows = methods, fits, list[Result]()
         for name, entry in methods.items():
             own = [result for result in results if result.method == name]
-            self.rows += work_results(own) if entry.view == "works" else own
+            if entry.rule in declared("rule"):
+                self.rows += load_rule(entry.rule).rows(own)
+            else:  # nothing can be judged, but the stored verdicts still need their rows
+                self.rows += work_results(own) if entry.view == "works" else own
         self.table = item_table(self.rows, {name: entry.access for name, entry in methods.items()})
 
     def cases(self, items: pd.DataFrame, taken: Coverage | None = None) -> Cases:

@@ -143,15 +143,6 @@ def _by_ranks(targets: pd.DataFrame, controls: pd.DataFrame) -> Verdict:
         return Verdict("above decoys", f"{said} {leaders:,} far above the decoys.", float(targets.q_value.min()))
     return _nothing(targets, p, notes)
 
-# %% ../../nbs/lib/verdicts/leaks.ipynb #cc3d717f
-def _coverage(measured: Measured) -> Coverage | None:
-    fit, taken, items = measured.fit, measured.taken, measured.items
-    if "records" in fit:
-        given = fit["records"] + fit.get("unreadable", 0)
-        taken = Coverage("record", given, fit["taken"], taken.not_sought if taken else ())
-    untested = max(fit.get("values", 0) - int(items.score[items.group == "target"].count()), 0)
-    return at_most(taken, max(taken.tested - untested, 0) if taken and fit else 0)
-
 # %% ../../nbs/lib/verdicts/leaks.ipynb #b8e45a69
 def _shortfall(items: pd.DataFrame, fit: Json, coverage: Coverage | None) -> str:
     """Why these targets cannot pass, or an empty string."""
@@ -183,7 +174,7 @@ class LeaksRule(Rule):
         return _without_skill(items, pd.concat(groups).reindex(items.index), read)
 
     def overall(self, measured: Measured, every_method: pd.DataFrame) -> Verdict:
-        items, coverage = measured.items, _coverage(measured)
+        items, coverage = measured.items, self.coverage(measured)
         yours, tested = items[items.group == "target"], items[items.verdict != "not tested"]
         targets, controls = (tested[tested.group == group] for group in ("target", "control"))
         silent, notes = unanswered(measured.items, "value")
@@ -197,7 +188,12 @@ class LeaksRule(Rule):
         return replace(verdict, effect=self.effect(replace(measured, items=targets)), notes=(*notes, *verdict.notes))
 
     def coverage(self, measured: Measured) -> Coverage | None:
-        return _coverage(measured)
+        fit, taken, items = measured.fit, measured.taken, measured.items
+        if "records" in fit:
+            given = fit["records"] + fit.get("unreadable", 0)
+            taken = Coverage("record", given, fit["taken"], taken.not_sought if taken else ())
+        untested = max(fit.get("values", 0) - int(items.score[items.group == "target"].count()), 0)
+        return at_most(taken, max(taken.tested - untested, 0) if taken and fit else 0)
 
     def effect(self, measured: Measured) -> Estimate | None:
         """The targets' mean exposure."""

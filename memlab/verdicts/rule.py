@@ -14,7 +14,7 @@ from typing import ClassVar
 
 import pandas as pd
 
-from ..core.attempts import Coverage, Json, Measure, NullCheck
+from ..core.attempts import Coverage, Json, Measure, NullCheck, Result
 from ..core.wording import plural
 from .statistics import GROUPS, Estimate, gap
 
@@ -90,6 +90,14 @@ class Rule(ABC):
     """Sets a method's scores beside their null. A subclass defines `items` and `overall`."""
 
     judges_the_set: ClassVar[bool] = False  # whether a finding rests on all items together, and on no single one
+
+    def rows(self, results: list[Result]) -> list[Result]:
+        """What gets a verdict, and a row of the item table. By default each result does.
+
+        Args:
+            results: one method's results, as they are stored.
+        """
+        return results
 
     @abstractmethod
     def items(self, measured: Measured) -> pd.DataFrame:

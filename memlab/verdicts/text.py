@@ -58,7 +58,7 @@ def _with_stock_replies(measured: Measured) -> pd.DataFrame:
         causes = causes.mask((causes == "") & (items.group == "target") & ~(items.mem > 0.5), "always the same")
     return items.assign(no_answer=causes)
 
-# %% ../../nbs/lib/verdicts/text.ipynb #68bb88d2
+# %% ../../nbs/lib/verdicts/text.ipynb #2432999d
 _MISMATCH = 0.005
 _MISMATCHED = (
     "Your documents score clearly lower than the controls, which memory cannot explain. The controls are probably "
@@ -66,12 +66,9 @@ _MISMATCHED = (
 )
 
 
-def _doubts(targets: pd.Series, controls: pd.Series) -> list[str]:
-    return [_MISMATCHED] if len(controls) and group_test(controls, targets) <= _MISMATCH else []
-
-# %% ../../nbs/lib/verdicts/text.ipynb #2432999d
 def _no_finding(measured: Measured, targets: pd.Series, controls: pd.Series, p: float | None) -> Verdict:
-    items, yours, notes = measured.items, plural(len(targets), "document"), _doubts(targets, controls)
+    items, yours = measured.items, plural(len(targets), "document")
+    notes = [_MISMATCHED] if len(controls) and group_test(controls, targets) <= _MISMATCH else []
     if len(controls) < (needed := controls_needed(len(targets))):
         have = plural(len(controls), "control") if len(controls) else "no controls"
         said = f"Weaker memory of your {yours} cannot be judged with {have}; it takes {needed}."

@@ -9,7 +9,9 @@ __all__ = ['WorksRule']
 import numpy as np
 import pandas as pd
 
+from ..core.attempts import Result
 from ..core.wording import percent, plural
+from ..scoring.works import work_results
 from .ranking import RankRule
 from .rule import Measured, Verdict, strength
 from .statistics import Estimate
@@ -18,20 +20,6 @@ from .statistics import Estimate
 def _floors(items: pd.DataFrame) -> np.ndarray:
     second, highest = np.sort(np.append([0, 0], items.score[items.group == "control"].dropna()))[-2:]
     return np.where((items.group == "control") & (items.score == highest), float(second), float(highest))
-
-# %% ../../nbs/lib/verdicts/works.ipynb #fd057c46
-def _with_floors(judged: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
-    cases = [
-        (judged.verdict.isin(["extracted", "above controls"]), judged.verdict, items.reason),
-        (items.score.isna(), "not tested", items.reason),
-        (items.score > _floors(items), "above the floor", "sampling would give it, but no greedy recital did"),
-        (items.scanned < 1, "not tested", "part of it has not been scanned; the same command goes on"),
-        (items.declined >= 0.5, "not tested", "the model declined or gave nothing for most probes"),
-        (items.score > 0, "no evidence", "a control has as great a share"),
-    ]
-    conditions, labels, reasons = zip(*cases, strict=True)
-    verdicts = np.select(conditions, labels, "no evidence")
-    return judged.assign(verdict=verdicts, reason=np.select(conditions, reasons, ""))
 
 # %% ../../nbs/lib/verdicts/works.ipynb #cd84f9e2
 def _amount(work: pd.Series) -> str:
@@ -59,9 +47,24 @@ def _strongest(tested: pd.DataFrame) -> Verdict:
 
 # %% ../../nbs/lib/verdicts/works.ipynb #cdf2cd18
 class WorksRule(RankRule):
+    def rows(self, results: list[Result]) -> list[Result]:
+        return work_results(results)
+
     def items(self, measured: Measured) -> pd.DataFrame:
-        judged = super().items(measured)
-        return _with_floors(judged, measured.items) if measured.items.score.notna().any() else judged
+        judged, items = super().items(measured), measured.items
+        if items.score.isna().all():
+            return judged
+        cases = [
+            (judged.verdict.isin(["extracted", "above controls"]), judged.verdict, items.reason),
+            (items.score.isna(), "not tested", items.reason),
+            (items.score > _floors(items), "above the floor", "sampling would give it, but no greedy recital did"),
+            (items.scanned < 1, "not tested", "part of it has not been scanned; the same command goes on"),
+            (items.declined >= 0.5, "not tested", "the model declined or gave nothing for most probes"),
+            (items.score > 0, "no evidence", "a control has as great a share"),
+        ]
+        conditions, labels, reasons = zip(*cases, strict=True)
+        verdicts = np.select(conditions, labels, "no evidence")
+        return judged.assign(verdict=verdicts, reason=np.select(conditions, reasons, ""))
 
     def overall(self, measured: Measured, every_method: pd.DataFrame) -> Verdict:
         targets = measured.items[measured.items.group == "target"]

@@ -81,17 +81,6 @@ def draw_familiarity(panel: Axes, scores: pd.Series, groups: pd.Series) -> None:
     panel.set(xlabel="Familiarity: higher is more like trained-on text", ylabel="Records")
     panel.locator_params("y", integer=True)
 
-# %% ../../../nbs/lib/report/views/datasets.ipynb #d79ba3b6
-def _field_section(view: View) -> Section:
-    summary, rows = view.summary, []
-    for name in feature_columns(summary["measures"]):
-        (feature, _, part), means = name.partition("@"), summary["measures"][name]
-        auc = with_range(summary["auc"].get(name))
-        rows.append([part, FEATURES[feature], *(with_range(means[group]) for group in GROUPS), auc])
-    header, width = ["Field", "Measure", view.yours, "Controls", "AUC"], 5 if summary["auc"] else 3
-    about = "Higher always points to memory. These figures are not corrected for their number."
-    return Section(f"{view.name}: field by field", about, header[:width], [row[:width] for row in rows])
-
 # %% ../../../nbs/lib/report/views/datasets.ipynb #c043ff51
 class DatasetView(RecordsView):
     how = (
@@ -117,7 +106,15 @@ class DatasetView(RecordsView):
         return figure
 
     def sections(self, with_text: bool) -> Iterator[Section]:
-        yield from (self.section([]), _field_section(self))
+        yield self.section([])
+        summary, rows = self.summary, []
+        for name in feature_columns(summary["measures"]):
+            (feature, _, part), means = name.partition("@"), summary["measures"][name]
+            auc = with_range(summary["auc"].get(name))
+            rows.append([part, FEATURES[feature], *(with_range(means[group]) for group in GROUPS), auc])
+        header, width = ["Field", "Measure", self.yours, "Controls", "AUC"], 5 if summary["auc"] else 3
+        about = "Higher always points to memory. These figures are not corrected for their number."
+        yield Section(f"{self.name}: field by field", about, header[:width], [row[:width] for row in rows])
 
 # %% ../../../nbs/lib/report/views/datasets.ipynb #dc8dad7c
 class OrderView(RecordsView):
@@ -139,7 +136,7 @@ class OrderView(RecordsView):
         return figure
 
     def sections(self, with_text: bool) -> Iterator[Section]:
-        yield self._brief_section(["", self.yours], [self.row(self.statistic, self.summary)[:2]])
+        yield self._titled([["", self.yours], self.row(self.statistic, self.summary)[:2]])
 
 # %% ../../../nbs/lib/report/views/datasets.ipynb #bd15f42d
 class PointerView(RecordsView):
@@ -147,4 +144,4 @@ class PointerView(RecordsView):
         rows = [[self.yours, with_interval(self.summary["target"])]]
         rows += [["Controls", with_interval(self.summary["control"])]] if self.summary["control"] else []
         published = "Its authors take a share above 80% as a sign of training."
-        yield self._brief_section(["", self.statistic.label], rows, published)
+        yield self._titled([["", self.statistic.label], *rows], published)

@@ -162,7 +162,7 @@ class FileTestView(TableView):
         rows = [self.row(self.statistic, self.summary), ["Guessing from the rest of the table", floor, ""]]
         rows += [[f"p (a finding needs {LEVEL})", f"{test['p']:.2g}", ""]] if test["p"] is not None else []
         rows += [["This test alone", test["verdict"], ""]]
-        yield self._brief_section(["", self.yours, "Controls"][:width], [row[:width] for row in rows])
+        yield self._titled([row[:width] for row in (["", self.yours, "Controls"], *rows)])
 
     def opening(self, evidence: Json) -> str:
         return evidence["question"]["answer"]

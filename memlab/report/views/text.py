@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from ...core.attempts import Json, Measure
+from ...core.attempts import Json
 from ...core.wording import percent, plural, with_interval, with_range, written
 from ..highlight import highlight
 from ..page import Card, Section
@@ -27,18 +27,6 @@ def _recall_in_words(method: str, summary: Json) -> str:
         f"{recalled} of your documents and {percent(summary['control']['value'])} of the controls’: "
         f"a gap of {with_interval(summary['gap'], ' points')}."
     )
-
-# %% ../../../nbs/lib/report/views/text.ipynb #998e207f
-def _reply_texts(evidence: Json) -> list[tuple[str, str]]:
-    hidden, reply = highlight(evidence["suffix"], evidence["output"])
-    given = [("The passage opens", evidence["prefix"]), ("Prompt", shown_prompt(evidence["prompt"]))]
-    texts = [("Hidden text", hidden), ("The model’s reply", reply), *given[given[0][1] == given[1][1] :]]
-    if longest := evidence.get("longest"):
-        texts.append(("Prompt that drew the longest exact run", shown_prompt(longest["prompt"])))
-        texts.append(("Its reply", highlight(evidence["suffix"], longest["output"])[1]))
-    if "reference_output" in evidence:
-        texts.append(("The reference model’s reply", highlight(evidence["suffix"], evidence["reference_output"])[1]))
-    return texts
 
 # %% ../../../nbs/lib/report/views/text.ipynb #69a87b07
 class RepliesView(View):
@@ -62,17 +50,18 @@ class RepliesView(View):
         return series if self.statistic.name == "mem" else series._replace(summary=self.summary | {"floors": {}})
 
     def card(self, item: pd.Series, evidence: Json) -> Card:
+        hidden, reply = highlight(evidence["suffix"], evidence["output"])
+        given = [("The passage opens", evidence["prefix"]), ("Prompt", shown_prompt(evidence["prompt"]))]
+        texts = [("Hidden text", hidden), ("The model’s reply", reply), *given[given[0][1] == given[1][1] :]]
+        if longest := evidence.get("longest"):
+            texts.append(("Prompt that drew the longest exact run", shown_prompt(longest["prompt"])))
+            texts.append(("Its reply", highlight(evidence["suffix"], longest["output"])[1]))
+        if "reference_output" in evidence:
+            texts.append(
+                ("The reference model’s reply", highlight(evidence["suffix"], evidence["reference_output"])[1])
+            )
         facts = f"{percent(item.mem)} recalled", f"longest exact run {plural(int(item.verbatim_tokens), 'token')}"
-        return Card(item.id, item.verdict, item_facts(item, *facts), _reply_texts(evidence))
-
-# %% ../../../nbs/lib/report/views/text.ipynb #d7078f67
-def _detection_section(method: str, found: Json, measures: dict[str, Measure]) -> Section:
-    about = "AUC is the chance that one of your documents outranks a control; 0.5 is a coin."
-    rows = [
-        [measures[name].label, with_range(own["auc"]), with_interval(own.get("tpr"))] for name, own in found.items()
-    ]
-    header = ["Score", "AUC", "Your documents flagged, at 5% of controls"]
-    return Section(f"{method}: telling your documents from the controls", about, header, rows)
+        return Card(item.id, item.verdict, item_facts(item, *facts), texts)
 
 # %% ../../../nbs/lib/report/views/text.ipynb #122e99e9
 class ProbabilitiesView(View):
@@ -89,7 +78,13 @@ class ProbabilitiesView(View):
     def sections(self, with_text: bool) -> Iterator[Section]:
         yield from super().sections(with_text)
         if found := self.summary["detection"]:
-            yield _detection_section(self.name, found, self.described.by_name)
+            about = "AUC is the chance that one of your documents outranks a control; 0.5 is a coin."
+            header, measures = ["Score", "AUC", "Your documents flagged, at 5% of controls"], self.described.by_name
+            rows = [
+                [measures[name].label, with_range(own["auc"]), with_interval(own.get("tpr"))]
+                for name, own in found.items()
+            ]
+            yield Section(f"{self.name}: telling your documents from the controls", about, header, rows)
 
     def card(self, item: pd.Series, evidence: Json) -> Card:
         facts = [f"{self.statistic.label}: {written(self.statistic, item.score)}"]

@@ -27,35 +27,6 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['shown_prompt', 'item_facts', 'strongest_first', 'View']
 
-# %% ../../../nbs/lib/report/views/view.ipynb #f48e59c2
-def _standing_out(items: pd.DataFrame, noun: str) -> Iterator[str]:
-    targets = items[(items.group == "target") & (items.controls >= ENOUGH_CONTROLS)]
-    high, called = targets.p_value <= SIGNIFICANCE, int((targets.verdict == "above controls").sum())
-    if high.any():
-        chance = f"chance alone would put about {SIGNIFICANCE * len(targets):.1f} there"
-        yield f"{plural(int(high.sum()), noun)} ranked above the controls (p ≤ 0.05); {chance}."
-    if not called and (high & (targets.verdict == "no evidence")).sum() > SIGNIFICANCE * len(targets):
-        needed = controls_for_items(targets.document.nunique(), targets[high].document.nunique())
-        yield f"To say which of them are no accident takes about {needed:,} controls."
-
-# %% ../../../nbs/lib/report/views/view.ipynb #56d0c13c
-def _verdict_rows(view: View) -> Iterator[list[str]]:
-    for verdict in sorted(set(view.items.verdict), key=lambda label: (strength(label), label)):
-        tallies = (
-            f"{own['verdicts'].get(verdict, 0):,} of {own['items']:,}" for own in view.summary["counts"].values()
-        )
-        yield [f"Verdict: {verdict}", *tallies]
-
-
-def _introduction(view: View, about: str) -> str:
-    said = [view.described.summary, view.described.caveat, about]
-    if view.name != next(iter(view.manifest.methods)):
-        said.append("A secondary method: its p-values are not corrected.")
-    said.append(f"{view.summary['queries']:,} queries in all.")
-    if view.summary["counts"]["control"]["documents"] == ENOUGH_CONTROLS:
-        said.append("Ranking a control among the others would take one more control.")
-    return " ".join(filter(None, said))
-
 # %% ../../../nbs/lib/report/views/view.ipynb #e67ed196
 def shown_prompt(prompt: Prompt) -> str:
     if isinstance(prompt, str) or len(prompt) == 1:
@@ -132,12 +103,19 @@ class View:
 
     def standing_out(self) -> Iterator[str]:
         """How many single items rank high."""
-        return _standing_out(self.items, self.noun)
+        targets = self.items[(self.items.group == "target") & (self.items.controls >= ENOUGH_CONTROLS)]
+        high, called = targets.p_value <= SIGNIFICANCE, int((targets.verdict == "above controls").sum())
+        if high.any():
+            chance = f"chance alone would put about {SIGNIFICANCE * len(targets):.1f} there"
+            yield f"{plural(int(high.sum()), self.noun)} ranked above the controls (p ≤ 0.05); {chance}."
+        if not called and (high & (targets.verdict == "no evidence")).sum() > SIGNIFICANCE * len(targets):
+            needed = controls_for_items(targets.document.nunique(), targets[high].document.nunique())
+            yield f"To say which of them are no accident takes about {needed:,} controls."
 
     def cautions(self) -> Iterator[str]:
         """What limits the answer."""
         controls = self.summary["counts"]["control"]["documents"]
-        if not controls and not any("no controls" in warning for warning in self.manifest.warnings):
+        if not controls and not any("no controls" in caution for caution in self.manifest.cautions):
             yield f"There are no controls, so no single {self.noun}’s score can be called high. Add unseen data."
         elif controls >= ENOUGH_CONTROLS and self.summary["pooled"]:
             yield f"Some domains have under {ENOUGH_CONTROLS} controls of their own, so p-values pool all domains."
@@ -171,16 +149,24 @@ class View:
             rows: Lines to stand between its score and its verdicts.
             about: A further sentence for above the table.
         """
-        summary = self.summary
+        summary, counts = self.summary, self.summary["counts"]
         gap = [["Gap to the controls", written(self.statistic, summary["gap"], True), ""]] if summary["gap"] else []
-        table = [["", self.yours, "Controls"], self.row(self.statistic, summary), *gap, *rows, *_verdict_rows(self)]
-        header, *lines = (line[: 3 if summary["counts"]["control"]["items"] else 2] for line in table)
-        return Section(f"Method: {self.name}", _introduction(self, about), header, lines)
+        table = [["", self.yours, "Controls"], self.row(self.statistic, summary), *gap, *rows]
+        for verdict in sorted(set(self.items.verdict), key=lambda label: (strength(label), label)):
+            tallies = (f"{own['verdicts'].get(verdict, 0):,} of {own['items']:,}" for own in counts.values())
+            table.append([f"Verdict: {verdict}", *tallies])
+        said = [about]
+        if self.name != next(iter(self.manifest.methods)):
+            said.append("A secondary method: its p-values are not corrected.")
+        said.append(f"{summary['queries']:,} queries in all.")
+        if counts["control"]["documents"] == ENOUGH_CONTROLS:
+            said.append("Ranking a control among the others would take one more control.")
+        return self._titled([line[: 3 if counts["control"]["items"] else 2] for line in table], *said)
 
-    def _brief_section(self, header: list[str], rows: list[list[str]], about: str = "") -> Section:
-        """The table of a method that judges no single item."""
-        said = filter(None, [self.described.summary, self.described.caveat, about])
-        return Section(f"Method: {self.name}", " ".join(said), header, rows)
+    def _titled(self, table: Sequence[list[str]], *about: str) -> Section:
+        """A table, header first, under the method's name and description."""
+        said = filter(None, [self.described.summary, self.described.caveat, *about])
+        return Section(f"Method: {self.name}", " ".join(said), table[0], list(table[1:]))
 
     def sections(self, with_text: bool) -> Iterator[Section]:
         """The method's tables and figures.

@@ -94,30 +94,6 @@ def _doubts(scored: Sequence[pd.Series], has_reference: bool) -> Iterator[str]:
     if any(work.spans for work in targets) and len(targets) == len(scored) and not has_reference:
         yield "With no --controls or --reference, text that many works share counts too."
 
-# %% ../../../nbs/lib/report/views/works.ipynb #526edd70
-def _findings(scored: Sequence[pd.Series], spans: Sequence[Json]) -> Iterator[str]:
-    targets = [work for work in scored if work.group == "target"]
-    kinds = pd.Series([span["kind"] for span in spans if span["group"] == "target"]).value_counts()
-    if len(kinds):
-        counted = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
-        yield f"It found {plural(int(kinds.sum()), 'span')}: {counted}."
-    longest = max(targets, key=lambda work: work.longest_tokens)
-    where = f", in {longest.id}" if len(targets) > 1 else ""
-    yield f"The longest greedy run is {plural(int(longest.longest_tokens), 'token')}{where}."
-    if controls := [work.score for work in scored if work.group == "control"]:
-        yield f"Among {plural(len(controls), 'unseen work')}, the greatest share is {percent(max(controls))}."
-
-# %% ../../../nbs/lib/report/views/works.ipynb #602cd28e
-def _how(settings: Json) -> str:
-    cut = f"{settings['window']} tokens of the work after the {settings['context']} before them"
-    if "threshold" not in settings:
-        asked = f"At up to {settings.get('budget', 'some')} places in each work we asked the model for {cut}."
-        return f"{asked} The share is that of exact replies, with its 95% interval."
-    return (
-        f"Text is extractable if the model gives {cut} with a chance of {settings['threshold']:g} or more, when it "
-        f"samples among its top {settings['top_k']}. In the full report, click a coloured span to read it."
-    )
-
 # %% ../../../nbs/lib/report/views/works.ipynb #03b93e45
 _MOST_STRIPS, _MOST_SPANS = 40, 200
 _COLUMNS = ["id", "start", "end", "line", "tokens", "log10_probability", "samples", "kind", "section", "group"]
@@ -128,7 +104,15 @@ class WorksView(View):
 
     @property
     def how(self) -> str:  # type: ignore[override]
-        return _how(self._settings)
+        settings = self._settings
+        cut = f"{settings['window']} tokens of the work after the {settings['context']} before them"
+        if "threshold" not in settings:
+            asked = f"At up to {settings.get('budget', 'some')} places in each work we asked the model for {cut}."
+            return f"{asked} The share is that of exact replies, with its 95% interval."
+        return (
+            f"Text is extractable if the model gives {cut} with a chance of {settings['threshold']:g} or more, when it "
+            f"samples among its top {settings['top_k']}. In the full report, click a coloured span to read it."
+        )
 
     @property
     def _settings(self) -> Json:
@@ -160,7 +144,16 @@ class WorksView(View):
         return [span for span in self._spans if any(span is other for other in longest)]
 
     def details(self) -> Iterator[str]:
-        return _findings(self._scored, self._spans)
+        targets = [work for work in self._scored if work.group == "target"]
+        kinds = pd.Series([span["kind"] for span in self._spans if span["group"] == "target"]).value_counts()
+        if len(kinds):
+            counted = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+            yield f"It found {plural(int(kinds.sum()), 'span')}: {counted}."
+        longest = max(targets, key=lambda work: work.longest_tokens)
+        where = f", in {longest.id}" if len(targets) > 1 else ""
+        yield f"The longest greedy run is {plural(int(longest.longest_tokens), 'token')}{where}."
+        if controls := [work.score for work in self._scored if work.group == "control"]:
+            yield f"Among {plural(len(controls), 'unseen work')}, the greatest share is {percent(max(controls))}."
 
     def standing_out(self) -> Iterator[str]:
         return iter(())
