@@ -7,6 +7,7 @@ __all__ = ['lab_corpus', 'lab_table']
 
 # %% ../../nbs/lib/data/corpus.ipynb #73aaa531
 import json
+from functools import cache
 
 from ..core.errors import require_choice
 from ..core.folders import shipped_data
@@ -15,6 +16,12 @@ from .tables.reader import read_table
 from .tables.table import Table
 
 # %% ../../nbs/lib/data/corpus.ipynb #3bb5c519
+@cache
+def _documents_by_id() -> dict[str, Document]:
+    """Read once, since an experiment asks for its splits hundreds of times."""
+    return {document.id: document for document in read_documents(shipped_data() / "corpus")}
+
+
 def lab_corpus(split: str | None = None) -> list[Document]:
     """The model-written lab corpus, or one split of it. Any first few are a fair mix of domains.
 
@@ -24,7 +31,7 @@ def lab_corpus(split: str | None = None) -> list[Document]:
     splits = json.loads((shipped_data() / "corpus-splits.json").read_text(encoding="utf-8"))
     if split is not None:
         require_choice("split", split, splits)
-    documents = {document.id: document for document in read_documents(shipped_data() / "corpus")}
+    documents = _documents_by_id()
     return [documents[name] for part, names in splits.items() if split in (None, part) for name in names]
 
 # %% ../../nbs/lib/data/corpus.ipynb #d7e3412b
