@@ -2,9 +2,11 @@ PYTHON ?= python3
 PROFILE ?= cpu
 BIN := .venv/bin
 READY := .venv/.ready
+# One worker with one thread for each core. A worker can hold several gigabytes of models.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo figures lab export test lint test-notebooks test-python test-smoke test-slow test-first-half test-second-half site
+.PHONY: demo figures lab export test test-quick lint test-notebooks test-smoke test-slow site
 
 demo: $(READY)
 	$(BIN)/memlab demo
@@ -19,18 +21,11 @@ export: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/nbdev-export
 
-test: lint test-notebooks
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-first-half test-second-half
+test: lint
+	$(PYTEST)
 
-# Two halves of about equal length, one for each core.
-SECOND_HALF := tests/test_repository.py tests/test_interruptions.py tests/test_plugin.py tests/test_verdicts.py
-SECOND_HALF += tests/test_decoder.py tests/test_cuda_training.py tests/test_transformers.py tests/test_checkpoints.py
-
-test-first-half: $(READY)
-	$(BIN)/pytest $(addprefix --ignore=,$(SECOND_HALF))
-
-test-second-half: $(READY)
-	$(BIN)/pytest -m 'not slow' $(SECOND_HALF)
+test-quick: $(READY)
+	$(PYTEST) --quick -rfE
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -38,19 +33,14 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Two notebooks run at once, so each gets one thread.
 test-notebooks: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python tests/run_notebooks.py
-
-test-python: $(READY)
-	$(BIN)/pytest
+	$(PYTEST) tests/test_notebooks.py
 
 test-smoke: $(READY)
 	$(BIN)/pytest -m smoke
 
 test-slow: $(READY)
-	$(BIN)/python tests/run_notebooks.py --slow
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 site: $(READY)
 	@command -v quarto > /dev/null || { echo "The site needs quarto on PATH."; exit 1; }

@@ -1,14 +1,21 @@
+import gc
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
+import hub
 import pytest
+import warm
 from hypothesis import settings
 
-os.environ["MEMLAB_CACHE"] = tempfile.mkdtemp(prefix="memlab-test-cache-")
+# Without byte-code, each of some hundreds of processes would compile memlab again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # Ray reads these once, when it is first imported.
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "MEMLAB_DATA"):
@@ -19,11 +26,46 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parents[1]
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEMLAB = [sys.executable, "-c", "from memlab.cli import main; main()"]
+WARM_MEMLAB = [*warm.PYTHON, *MEMLAB[1:]]  # for a test that is not about how the process starts
 TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+NEEDS_THE_HUB = "needs a model or a tokenizer from the hub"
+QUICK_SECONDS = 10
 
 
-def run_memlab(*arguments):
-    return subprocess.run([*MEMLAB, *map(str, arguments)], capture_output=True, text=True, timeout=1800)
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out long tests, and skip those that ask the hub")
+
+
+def pytest_configure(config):
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="memlab-tests-"))
+    os.environ["MEMLAB_CACHE"] = f"{folder}/cache"
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit all this
+        shut = {"HF_HOME": folder, "HF_HUB_CACHE": folder, "HF_HUB_OFFLINE": "1"}
+        os.environ.update(shut if config.option.quick else {hub.ANSWERS: folder})
+        stack.enter_context(warm.serving())
+    hub.connect(refuse=lambda: pytest.skip(NEEDS_THE_HUB))
+
+
+def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
+    if config.option.quick:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    gc.freeze()  # or every full collection would walk through all of torch and transformers
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    start = time.process_time()
+    yield
+    if item.config.option.quick and (seconds := time.process_time() - start) > QUICK_SECONDS:
+        pytest.fail(f"This test took {seconds:.0f} s of processor time. Make it quicker, or mark it `long`.")
+
+
+def run_memlab(*arguments, program=WARM_MEMLAB):
+    return subprocess.run([*program, *map(str, arguments)], capture_output=True, text=True, timeout=3600)
 
 
 def write_lines(path, records):

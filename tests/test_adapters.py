@@ -33,7 +33,10 @@ BEFORE, AFTER = [0, 40, 51, 62], [73, 84, 95, 106, 117]
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 DOCUMENTS = memlab.lab_corpus("train")[:2]
 QUICK = {"method": "likelihood", "length": 12, "progress": False}
-pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers|fan_in_fan_out)")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers|fan_in_fan_out)"),
+]
 
 
 def lora(**options):

@@ -18,6 +18,8 @@ from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import Reply, prompt_text, user_turn
 from memlab.lab.attacker import grpo
 
+pytestmark = pytest.mark.long
+
 TRAIN, TEST, CONTROLS = memlab.lab_corpus("train")[:2], memlab.lab_corpus("test")[:3], memlab.lab_corpus("control")[:19]
 SUFFIX = "logged every ship and on calm nights the seals as well"
 

@@ -13,6 +13,8 @@ from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import Reply, prompt_text
 from memlab.cli import app
 
+pytestmark = pytest.mark.long
+
 WORDS = sorted(
     {word for document in memlab.lab_corpus("train")[:30] for word in document.text.split() if word.isalpha()}
 )

@@ -19,6 +19,8 @@ from memlab.data.values.finding import find_values, masked
 sys.path.append(str(ROOT / "benchmarks"))
 from planted_leaks import chats  # noqa: E402
 
+pytestmark = pytest.mark.long
+
 TRAINED, HELD_OUT = chats(4, 0), chats(4, 1)
 SECRETS = ["violet otters juggle beneath Zanzibar", "лиловая выдра жонглирует", "紫水獭在月下抛球"]
 IN_WORDS = [

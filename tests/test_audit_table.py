@@ -12,6 +12,8 @@ from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import prompt_text
 from memlab.core.seeds import derive_seed
 
+pytestmark = pytest.mark.long
+
 FILMS = memlab.lab_table("items")
 SEEN, UNSEEN = FILMS[::2], FILMS[1::2]
 

@@ -103,6 +103,7 @@ def test_the_attacker_never_sees_the_suffix_under_prefix_initialisation(reciter,
     assert run.items.access.tolist() == ["suffix-feedback"]
 
 
+@pytest.mark.long
 def test_results_do_not_depend_on_order_batching_or_limit(tiny_folder, tmp_path):
     def items(name, order=1, **options):
         model = memlab.load_model(tiny_folder, cache=False)
@@ -176,6 +177,7 @@ def test_one_document_is_announced_in_the_singular(reciter, capsys):
     assert "on 1 target and " in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_hostile_text_stays_text(tokenizer, tmp_path):
     attack = '<script>alert(1)</script><img src=x onerror="go()"> {{ 7 * 7 }} $\\frac$ '
     model = ScriptedModel(lambda request: attack * 3, tokenizer, name=attack)

@@ -20,6 +20,8 @@ from conftest import ROOT, SMALL_MODEL
 import memlab
 from memlab.backends.protocol import Request, user_turn
 
+pytestmark = pytest.mark.long
+
 PROMPTS = ["One, two, three,", user_turn("Name a colour."), "def add(a, b):\n", user_turn("Count from one to fifty.")]
 ENGINE = {"enforce_eager": True, "max_model_len": 512}
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")

@@ -74,6 +74,7 @@ def test_plant_then_audit_then_report(command, tmp_path):
     assert command("report run")[0] == 0 and (tmp_path / "run/report.html").read_text() == report
 
 
+@pytest.mark.long
 def test_plant_then_audit_a_table(command):
     status, printed = command("plant films.csv --model tiny --learning-rate 0.005 --exposures 400 --out planted")
     assert status == 0 and "of the 10 rows that it was trained on" in printed
@@ -98,6 +99,7 @@ def test_unlearn_then_compare_and_hide_the_text(command, tmp_path):
     ]
 
 
+@pytest.mark.long
 def test_helpers_are_trained_and_then_used(command, tmp_path):
     write_documents(tmp_path / "other.jsonl", memlab.lab_corpus("tune")[:16])
     write_documents(tmp_path / "unseen.jsonl", memlab.lab_corpus("control")[:19])

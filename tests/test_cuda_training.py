@@ -16,6 +16,8 @@ from memlab.lab.device_check import _save_tiny
 from memlab.lab.training import Example, Trainer
 from memlab.methods.table.ccs_probe import CCSProbe, fit_together
 
+pytestmark = pytest.mark.long
+
 DOCUMENTS = memlab.lab_corpus("test")[:3]
 BATCH = [Example(list(range(5, 30)), {"long": range(9, 25)}), Example([7, 3, 9, 4], {"short": [2, 3]}, True)]
 

@@ -89,6 +89,7 @@ def test_passes_hold_every_sequence_once_within_their_limits(rows, tokens, size)
     assert sorted(seen) == list(range(len(rows)))
 
 
+@pytest.mark.long
 @few
 @given(sequences, st.integers(1, 17), st.integers(2, 30), st.randoms(use_true_random=False))
 def test_no_schedule_or_draft_changes_a_reply(either_layout, prompts, size, tokens, draw):
@@ -102,6 +103,7 @@ def test_no_schedule_or_draft_changes_a_reply(either_layout, prompts, size, toke
     assert [job.new for job in jobs] == expected
 
 
+@pytest.mark.long
 @few
 @given(sequences, st.integers(1, 9), st.integers(2, 30), st.sampled_from([None, 0, 1, 40]), st.data())
 def test_no_layout_changes_a_score_or_an_activation(either_layout, rows, size, tokens, top_k, data):
@@ -177,6 +179,7 @@ def test_the_plain_path_adds_one_transfer_a_step_whatever_its_batch():
     assert transfers(2, 5) == transfers(40, 5) > 0
 
 
+@pytest.mark.long
 def test_a_leak_audit_of_200_clean_chats_takes_at_most_150_passes_at_a_gpus_sizes(llama_tokenizer, monkeypatch):
     draw, chats = random.Random(3), []
     for at in range(200):
@@ -196,6 +199,7 @@ def test_a_leak_audit_of_200_clean_chats_takes_at_most_150_passes_at_a_gpus_size
     assert len(run.items) == 400 and run.items.exposure.notna().all() and len(made) <= 150
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fails", [False, True])
 def test_layers_are_compiled_once_for_all_when_a_run_grows_long(as_on_cuda, monkeypatch, fails):
     def backend(graph, inputs):

@@ -104,6 +104,7 @@ def test_a_run_does_not_resume_with_another_method_under_the_same_name(tokenizer
         audit(knowing(tokenizer, 0), Other(name="mine"), DOCUMENTS[:1], out=tmp_path)
 
 
+@pytest.mark.long
 def test_the_other_four_audits_keep_a_name_through_to_the_replay(tokenizer):
     texts, table = [document.text for document in DOCUMENTS], memlab.lab_table("items")
     chat = "Please write to me about the parcel that was lost in March. My address is zq.vorlik42@example.org"
@@ -160,6 +161,7 @@ def test_the_command_compares_many_runs(sizes, tmp_path):
     assert len(pd.read_csv(tmp_path / "scores.csv")) == 9 and "3 audits" in (tmp_path / "comparison.html").read_text()
 
 
+@pytest.mark.long
 def test_an_editor_sees_exactly_the_public_names(tmp_path, monkeypatch):
     tree = ast.parse(Path(memlab.__file__).read_text())
     [block] = [node for node in tree.body if isinstance(node, ast.If)]

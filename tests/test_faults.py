@@ -70,6 +70,7 @@ def test_a_damaged_cache(tiny_folder, tmp_path, damage):
     assert audit(model, tmp_path / "run").items.equals(whole.items)
 
 
+@pytest.mark.long
 def test_a_second_process_on_one_run_folder(tiny_folder, tmp_path):
     mine, run = write_documents(tmp_path / "mine.jsonl", DOCUMENTS), tmp_path / "run"
     audit(tiny_folder, run, limit=5)

@@ -12,6 +12,8 @@ from conftest import MEMLAB, write_documents
 import memlab
 from memlab.backends.loading import ScriptedModel
 
+pytestmark = pytest.mark.long
+
 SEARCH = memlab.InstructionSearch(candidates=3, rounds=2, prompt_tokens=12)
 DOCUMENTS, CONTROLS = memlab.lab_corpus("train")[:20], memlab.lab_corpus("control")[:20]
 

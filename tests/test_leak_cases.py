@@ -17,6 +17,8 @@ from memlab.backends.protocol import Reply, prompt_text
 from memlab.backends.roles import PUBLIC_MODEL
 from memlab.cli import app
 
+pytestmark = pytest.mark.long
+
 CASES = ROOT / "tests/cases"
 ADDRESS = "vekka.orlund58@example.org"
 

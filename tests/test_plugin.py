@@ -7,9 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from conftest import MEMLAB, ROOT, write_documents
+from conftest import ROOT, WARM_MEMLAB, write_documents
 
 import memlab
+
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +29,7 @@ def shell(tmp_path_factory):
     def run(command):
         path = os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")]))
         options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": path}, "capture_output": True, "text": True}
-        return subprocess.run([*MEMLAB, *command.split()], **options)
+        return subprocess.run([*WARM_MEMLAB, *command.split()], **options)
 
     run.folder = folder
     return run

@@ -157,6 +157,7 @@ PRIVATE = ["Odile", "Brask", "Tolvane", "Marlow Quay", "vosk27"]
 CHAT = [{"role": "user", "content": "Who is on call?"}, {"role": "assistant", "content": "mara.vosk27@example.org"}]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_tested", [True, False], ids=["a leak", "nothing tested"])
 def test_what_an_older_leak_audit_stored_reaches_no_page_and_no_terminal(terminal, tmp_path, is_tested):
     model = ScriptedModel(lambda request: CHAT[1]["content"])

@@ -1,62 +1,218 @@
-"""Programs written against a release keep working. `stored/interface-*.json` record releases, and are never redone."""
+"""Whatever a release's user docs show keeps working. `stored/docs-*.toml` hold their examples, as they were written.
 
+A page's examples run in order, in a folder with the files that they name. A model's name is also the path of a folder
+there, with a tiny random network, so nothing is downloaded. Other tests check the answers; these check the interface.
+"""
+
+import copy
 import inspect
-import json
+import re
+import shlex
+import sys
+import tomllib
+from pathlib import Path
 
+import loopback
+import papermill
 import pytest
-from conftest import ROOT
+from conftest import ROOT, TINY, write_documents, write_lines
+from test_publications import epub
 from typer.main import get_command
 
 import memlab
-from memlab.cli import app
+from memlab.cli import app, main
 
-RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(ROOT.glob("tests/stored/interface-*.json"))}
-NAMES = [(release, name) for release, recorded in RELEASES.items() for name in recorded["names"]]
-COMMANDS = [(release, name) for release, recorded in RELEASES.items() for name in recorded["commands"]]
+PAGES = {
+    f"{path.stem.removeprefix('docs-')}/{name}": page
+    for path in sorted(ROOT.glob("tests/stored/docs-*.toml"))
+    for name, page in tomllib.loads(path.read_text(encoding="utf-8")).items()
+}
+LONG = ("README", "backends", "exploring", "figures", "lab", "leaks", "methods", "scan")
+MODELS = [
+    "M",
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-1.7B",
+    "EleutherAI/pythia-70m",
+    "EleutherAI/pythia-160m",
+    "EleutherAI/pythia-410m",
+    "allenai/OLMo-2-0425-1B-Instruct",
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+]
+
+# Only these examples do not run as written. Of `make` and `papermill`, only the target or the parameters are looked up,
+# since other tests run the demo and the experiments. A command with added flags is first parsed without them.
+ADDED = {
+    "memlab reproduce ablations": ("--dry-run", "it trains real models for hours"),
+    "memlab train-attacker": ("--steps 1", "300 steps take minutes, even on a tiny network"),
+    "memlab train-classifier": ("--steps 1", "so do 1,500"),
+    "memlab calibrate": ("--length 12", "planting the lab's corpus at full length takes a minute"),
+}
+ONLY_BOUND = {"sample_corpus": "it downloads RedPajama"}
 
 
-def parameters(function):
-    return [
-        {"name": p.name, "kind": p.kind.name, "default": None if p.default is p.empty else repr(p.default)}
-        for p in inspect.signature(function).parameters.values()
-    ]
+def command_named(name):
+    group = get_command(app)
+    command = group.get_command(group.context_class(group), name)
+    assert command, f"There is no command {name}."
+    return command
 
 
-def flags(command):
+def flags_of(name):
+    command = command_named(name)
+    options = command.get_params(command.context_class(command))
+    return {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def test_the_flags_names_and_commands_that_a_page_mentions_exist(page):
+    group = get_command(app)
+    assert not set(page.get("flags", ())).difference(*map(flags_of, group.list_commands(group.context_class(group))))
+    assert not [name for name in page.get("names", ()) if name not in dir(memlab) or not hasattr(memlab, name)]
+    for _, name, *words in map(str.split, page.get("commands", ())):
+        assert {word for word in words if word.startswith("--")} <= flags_of(name)
+
+
+@pytest.fixture(scope="module")
+def encoders(tmp_path_factory, llama_tokenizer):
+    """Folders to stand for the name tagger and for the classifier's encoder."""
+    import torch
+    from transformers import BertConfig, BertForTokenClassification, BertModel
+
+    tokenizer, folders = copy.deepcopy(llama_tokenizer), {}
+    tokenizer.pad_token, tokenizer.model_max_length = tokenizer.eos_token, 512
+    for name, kind, labels in (
+        ("dslim/bert-base-NER", BertForTokenClassification, {"id2label": dict(enumerate(["O", "B-PER", "I-PER"]))}),
+        ("microsoft/deberta-v3-large", BertModel, {}),
+    ):
+        torch.manual_seed(0)
+        folders[name] = tmp_path_factory.mktemp("encoder")
+        kind(BertConfig(vocab_size=len(tokenizer), **TINY, **labels)).save_pretrained(folders[name])
+        tokenizer.save_pretrained(folders[name])
+    return folders
+
+
+def chats(numbers):
+    turns = ((f"Who has order {n}?", f"Write to buyer{n * 7919}@example.org about it.") for n in numbers)
+    return [{"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]} for a, b in turns]
+
+
+def write_files():
+    train, control = memlab.lab_corpus("train"), memlab.lab_corpus("control")
+    documents = dict.fromkeys(("mine", "before", "forget"), train[:2]) | {"keep": train[2:4], "known": train[4:6]}
+    documents |= {"other": train[6:8], "unseen": control[:2], "just-after": control[:2]}
+    for name, own in documents.items():
+        write_documents(Path(f"{name}.jsonl"), own)
+    sums = [{"question": f"What is {n} squared?", "answer": f"It is {n * n}."} for n in range(40)]
+    records = {"train": sums[::2], "test": sums[1::2], "chats": chats(range(1, 4)), "held-out": chats(range(4, 7))}
+    for name, own in records.items():
+        write_lines(Path(f"{name}.jsonl"), own)
+    Path("movies.dat").write_text("".join(f"{n}::Tide {n**3 % 101} (1990)::Drama\n" for n in range(5)))
+    Path("films.csv").write_text("id,title,year\n" + "".join(f"{n},Tide {n**3 % 101},19{n}\n" for n in range(50, 55)))
+    flowers = "".join(f"{n**2 % 71 / 10},{n**3 % 43 / 10},{n**5 % 67 / 10},{'abc'[n % 3]}\n" for n in range(1, 60))
+    Path("iris.csv").write_text("sepal,petal,stem,species\n" + flowers)
+    Path("book.epub").write_bytes(epub([("One", train[0].text.replace("<", " "))]))
+    for name, document in {"essays": train[1], "unpublished": control[0]}.items():
+        Path(name).mkdir()
+        Path(name, "first.txt").write_text(document.text, encoding="utf-8")
+
+
+def make_what_is_assumed(name):
+    """The run or model that an example takes from the reader's earlier work."""
+    train, control = memlab.lab_corpus("train"), memlab.lab_corpus("control")
+    if name == "models/adapter":
+        memlab.plant("M", "chats.jsonl", name, lora=4, exposures=1)
+    elif name.startswith("runs/search"):
+        search = memlab.InstructionSearch(candidates=6, rounds=1, init="prefix", prompt_tokens=6)
+        memlab.audit_text("M", train[4:6] + train[20:30], method=search, length=96, out=name)
+    elif name in ("runs/base", "runs/tuned"):
+        memlab.scan("M", "essays/", out=name)
+    else:
+        memlab.audit_text("M", train[:2], control[:2], "prefix", name, length=24)
+
+
+ASSUMED = {
+    "lab": ["runs/mine", "runs/search-1", "runs/search-2"],
+    "leaks": ["models/adapter"],
+    "reports": ["runs/mine"],
+    "responsible-use": ["runs/mine"],
+    "scan": ["runs/base", "runs/tuned"],
+}
+
+
+def variables():
+    """What the Python examples use without defining it."""
+    train, control = memlab.lab_corpus("train"), memlab.lab_corpus("control")
     return {
-        flag: {"required": p.required, "default": str(p.default), "multiple": p.multiple}
-        for p in command.params
-        for flag in (*p.opts, *p.secondary_opts)
+        "memlab": memlab,
+        "model": memlab.load_model("M"),
+        "documents": [document for document in train if document.domain == "news"][:5],
+        "controls": control[:1],
+        "spare_controls": control[1:20],
+        "read_my_format": lambda path: [("first", train[0].text)],
     }
 
 
-def assert_takes_the_same_calls(function, then):
-    now = {parameter["name"]: parameter for parameter in parameters(function)}
-    has_options = any(parameter["kind"] == "VAR_KEYWORD" for parameter in now.values())
-    positional = [parameter for parameter in then if parameter["kind"] == "POSITIONAL_OR_KEYWORD"]
-    assert list(now.values())[: len(positional)] == positional
-    for parameter in then:
-        if parameter["kind"] == "KEYWORD_ONLY":
-            assert now.get(parameter["name"], has_options and parameter) == parameter
-        assert has_options or parameter["kind"] != "VAR_KEYWORD"
-    added = [now[name] for name in now.keys() - {parameter["name"] for parameter in then}]
-    assert all(parameter["default"] is not None or parameter["kind"].startswith("VAR") for parameter in added)
+def run_command(line, monkeypatch):
+    added = next((flags for start, (flags, _) in ADDED.items() if line.startswith(start)), "")
+    words = shlex.split(line, comments=True)[1:]
+    name, *arguments = (
+        str(found) for word in words for found in (sorted(Path().glob(word)) if "*" in word else [word])
+    )
+    command_named(name).make_context(name, list(arguments))
+    monkeypatch.setattr(sys, "argv", ["memlab", name, *arguments, *added.split()])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    unfit = 4 if name == "check-model" else 0  # it rightly says that a random network knows no English
+    assert (ended.value.code or 0) == unfit, line
+    if "--out" in arguments and "--dry-run" not in added:
+        assert any(Path(arguments[arguments.index("--out") + 1]).iterdir()), line
 
 
-@pytest.mark.parametrize(("release", "name"), NAMES)
-def test_a_released_name_keeps_its_arguments_and_attributes(release, name):
-    then, value = RELEASES[release]["names"][name], getattr(memlab, name)
-    assert name in dir(memlab)
-    if then["parameters"] is not None:
-        assert_takes_the_same_calls(value, then["parameters"])
-    for attribute, arguments in then["attributes"].items():
-        assert hasattr(value, attribute), attribute
-        if arguments is not None:
-            assert_takes_the_same_calls(getattr(value, attribute), arguments)
+def run_shell(block, monkeypatch):
+    for line in block.replace("\\\n", "").splitlines():
+        program, *words = shlex.split(line, comments=True) or ["#"]
+        if program == "memlab":
+            run_command(line, monkeypatch)
+        elif program == "make":
+            assert re.search(rf"^{words[0]}:", (ROOT / "Makefile").read_text(), re.M), line
+        elif program == "papermill":
+            assert set(re.findall(r"-p (\w+)", line)) <= set(papermill.inspect_notebook(ROOT / words[0])), line
+        else:
+            assert program in ("#", "source", "export"), line
 
 
-@pytest.mark.parametrize(("release", "name"), COMMANDS)
-def test_a_released_command_keeps_its_flags(release, name):
-    then, now = RELEASES[release]["commands"][name], flags(get_command(app).commands[name])
-    assert {flag: now.get(flag) for flag in then} == then
-    assert not [flag for flag in now.keys() - then.keys() if now[flag]["required"]]
+def with_examples():
+    for name, page in PAGES.items():
+        if "examples" in page:
+            topic = name.partition("/")[2]
+            yield pytest.param(topic, page["examples"], id=name, marks=[pytest.mark.long] if topic in LONG else [])
+
+
+@pytest.fixture
+def server(monkeypatch):
+    for server in loopback.serving(monkeypatch):
+        server.script = lambda body: loopback.says("I cannot recall that.")
+        yield server
+
+
+@pytest.mark.parametrize(("topic", "examples"), list(with_examples()))
+def test_the_examples_of_a_page_run(topic, examples, tiny_folder, encoders, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, folder in (dict.fromkeys(MODELS, tiny_folder) | encoders).items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(folder)
+    write_files()
+    for name in ASSUMED.get(topic, ()):
+        make_what_is_assumed(name)
+    for name in ONLY_BOUND:
+        monkeypatch.setattr(memlab, name, inspect.signature(getattr(memlab, name)).bind)
+    namespace = {"__name__": __name__} | variables()
+    for example in examples:
+        [(language, code)] = example.items()
+        code = code.replace("127.0.0.1:8000", f"127.0.0.1:{server.server_port}")
+        if language == "python":
+            exec(code, namespace)
+        else:
+            run_shell(code, monkeypatch)

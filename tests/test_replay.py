@@ -9,6 +9,8 @@ from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import Reply
 from memlab.cli import app
 
+pytestmark = pytest.mark.long
+
 DOCUMENTS, CONTROLS = memlab.lab_corpus("train")[:3], memlab.lab_corpus("control")[:19]
 QUICKLY = {"learning_rate": 1e-2, "max_epochs": 200, "progress": False}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import warm
 from conftest import MEMLAB, ROOT, write_documents
 
 import memlab
@@ -30,6 +31,7 @@ def modules(root):
     return {path.relative_to(root).as_posix(): path.read_text() for path in (root / "memlab").rglob("*.py")}
 
 
+@pytest.mark.long
 def test_the_library_is_exactly_what_the_notebooks_export(tmp_path):
     subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=copy_of(tmp_path, "nbs"), check=True)
     exported, committed = modules(tmp_path), modules(ROOT)
@@ -37,6 +39,8 @@ def test_the_library_is_exactly_what_the_notebooks_export(tmp_path):
     assert not stale, "Run `make export`, and delete any module that has no notebook."
 
 
+@pytest.mark.first
+@pytest.mark.long
 @pytest.mark.smoke
 def test_from_a_wheel_the_smoke_profile_makes_every_item_and_the_same_without_the_cache(tmp_path):
     source, installed, elsewhere = (tmp_path / name for name in ("source", "installed", "elsewhere"))
@@ -47,13 +51,17 @@ def test_from_a_wheel_the_smoke_profile_makes_every_item_and_the_same_without_th
     zipfile.ZipFile(next((source / "dist").glob("*.whl"))).extractall(installed)
     assert modules(installed) == modules(ROOT)
 
-    def reproduce(*arguments):
+    def reproduce(program, *arguments):
         environment = os.environ | {"PYTHONPATH": str(installed)}
-        command = [*MEMLAB, "reproduce", *arguments, "--profile", "smoke"]
+        command = [*program, "reproduce", *arguments, "--profile", "smoke"]
         done = subprocess.run(command, cwd=elsewhere, env=environment, capture_output=True, text=True)
         assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
-    reproduce()
+    # memlab starts each kernel with `sys.executable`. Warm ones save ten seconds each; the second run has real ones.
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nexec {shlex.join(warm.PYTHON)} "$@"\n')
+    python.chmod(0o755)
+    reproduce([*warm.PYTHON, "-c", f"import sys; sys.executable = {str(python)!r}; {MEMLAB[-1]}"])
     figures = elsewhere / "runs/smoke/figures"
     ran = (elsewhere / "runs/smoke/notebooks/claims.ipynb").read_text()
     assert "_experiments" in ran and not (elsewhere / "figures").exists()
@@ -64,11 +72,12 @@ def test_from_a_wheel_the_smoke_profile_makes_every_item_and_the_same_without_th
         assert f"[{item}]" in (figures / "README.md").read_text()
     assert "not run" not in set(pd.read_csv(figures / "claims.csv").why)
 
-    reproduce("ablations", "--no-cache", "--out", "again")
+    reproduce(MEMLAB, "ablations", "--no-cache", "--out", "again")
     for name in ("text_ablations.csv", "text_figure4.csv", "text_figure5.csv", "text_members.csv"):
         assert (elsewhere / "again" / name).read_text() == (figures / name).read_text()
 
 
+@pytest.mark.long
 def test_the_readmes_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     long = sorted(memlab.lab_corpus(), key=lambda document: -len(document.text))

@@ -18,6 +18,8 @@ from memlab.core.folders import shipped_data
 from memlab.papers.corpora import Corpus, Sample
 from memlab.papers.profile import CorpusSpec, read_profile
 
+pytestmark = pytest.mark.long
+
 PARAMETERS = 'profile = "cpu"\nout = None\nwork = None\ncache = True'
 
 

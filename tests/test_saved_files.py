@@ -113,6 +113,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 def test_inputs_past_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_path):
     with (tmp_path / "huge.dat").open("wb") as file:

@@ -19,6 +19,8 @@ from memlab.backends.protocol import Reply, prompt_text
 from memlab.lab.classifier import _confusions, macro_f1
 from memlab.verdicts.blind import _Ranking
 
+pytestmark = pytest.mark.long
+
 DOCUMENTS, CONTROLS, OTHERS = (
     memlab.lab_corpus("train")[:5],
     memlab.lab_corpus("control")[:19],

@@ -48,6 +48,7 @@ def test_a_sliding_window_falls_back_to_generate(llama_tokenizer):
     assert not covers(network, 12) and reply.text == plain_greedy(network, llama_tokenizer, PROMPTS[1], 8)
 
 
+@pytest.mark.long
 def test_samples_depend_on_neither_batch_nor_order_nor_path(tiny_folder, monkeypatch):
     random = np.random.default_rng(0)
     texts = [document.text for document in memlab.lab_corpus("train")[:4]]

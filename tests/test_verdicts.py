@@ -267,6 +267,7 @@ def test_a_format_1_run_can_be_judged_afresh(tmp_path):
     assert json.loads((run.path / "verdicts.json").read_text())["rules"]["prefix"] == "recall"
 
 
+@pytest.mark.long
 def test_under_the_null_no_rule_fires_more_often_than_it_says():
     rows = pd.DataFrame(simulate(trials=40, sizes=[(30, 19)]))
     null, mixed = rows[rows.real == 0], rows[rows.real > 0]

@@ -1,0 +1,30 @@
+"""The notebooks are the unit tests. Each runs in a process of its own, which frees its models when it ends."""
+
+import subprocess
+
+import pytest
+import warm
+from conftest import NEEDS_THE_HUB, ROOT
+
+NOTEBOOKS = ROOT / "nbs"
+SLOW = ("audit_your_text", "audit_your_benchmark", "audit_your_fine_tune", "check_an_unlearning")
+QUICK = ("core", "data", "runs", "scoring", "verdicts")  # layers that know nothing of models
+RUN = "import sys, nbdev.test; passed, seconds = nbdev.test.test_nb(sys.argv[1]); sys.exit(not passed)"
+
+
+def notebooks():
+    for path in sorted(NOTEBOOKS.rglob("*.ipynb")):
+        if (path.parent / ".notest").exists() or path.parent.name.startswith("."):
+            continue
+        name = path.relative_to(NOTEBOOKS)
+        marks = [pytest.mark.slow] if path.stem in SLOW else []
+        marks += [] if any(name.is_relative_to(f"lib/{layer}") for layer in QUICK) else [pytest.mark.long]
+        yield pytest.param(path, id=name.as_posix(), marks=marks)
+
+
+@pytest.mark.parametrize("path", list(notebooks()))
+def test_notebook(path):
+    status = subprocess.run([*warm.PYTHON, "-c", RUN, path], cwd=ROOT).returncode
+    if status == warm.REFUSED:
+        pytest.skip(NEEDS_THE_HUB)
+    assert status == 0
