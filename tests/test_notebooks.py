@@ -2,6 +2,7 @@
 
 import subprocess
 
+import nbformat
 import pytest
 import warm
 from conftest import NEEDS_THE_HUB, ROOT
@@ -22,9 +23,21 @@ def notebooks():
         yield pytest.param(path, id=name.as_posix(), marks=marks)
 
 
+def status_of(path):
+    return subprocess.run([*warm.PYTHON, "-c", RUN, path], cwd=ROOT).returncode
+
+
 @pytest.mark.parametrize("path", list(notebooks()))
 def test_notebook(path):
-    status = subprocess.run([*warm.PYTHON, "-c", RUN, path], cwd=ROOT).returncode
+    status = status_of(path)
     if status == warm.REFUSED:
         pytest.skip(NEEDS_THE_HUB)
     assert status == 0
+
+
+def test_a_notebook_with_a_false_assertion_fails(tmp_path):
+    for claim, status in (("1 < 2", 0), ("1 > 2", 1)):
+        nbformat.write(
+            nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(f"assert {claim}")]), tmp_path / "a.ipynb"
+        )
+        assert status_of(tmp_path / "a.ipynb") == status

@@ -12,6 +12,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import huggingface_hub
 import loopback
 import papermill
 import pytest
@@ -32,6 +33,7 @@ MODELS = [
     "M",
     "HuggingFaceTB/SmolLM2-135M",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
     "HuggingFaceTB/SmolLM2-1.7B",
     "EleutherAI/pythia-70m",
     "EleutherAI/pythia-160m",
@@ -200,6 +202,7 @@ def server(monkeypatch):
 @pytest.mark.parametrize(("topic", "examples"), list(with_examples()))
 def test_the_examples_of_a_page_run(topic, examples, tiny_folder, encoders, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub.get_session(), "send", lambda asked, **_: pytest.fail(f"Asked {asked.url}"))
     for name, folder in (dict.fromkeys(MODELS, tiny_folder) | encoders).items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(folder)
