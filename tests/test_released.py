@@ -8,6 +8,7 @@ import copy
 import inspect
 import re
 import shlex
+import shutil
 import sys
 import tomllib
 from pathlib import Path
@@ -21,6 +22,7 @@ from test_publications import epub
 from typer.main import get_command
 
 import memlab
+from memlab.backends.loading import ScriptedModel
 from memlab.cli import app, main
 
 PAGES = {
@@ -77,12 +79,15 @@ def test_the_flags_names_and_commands_that_a_page_mentions_exist(page):
 
 
 @pytest.fixture(scope="module")
-def encoders(tmp_path_factory, llama_tokenizer):
-    """Folders to stand for the name tagger and for the classifier's encoder."""
+def models(tmp_path_factory, tiny_folder, llama_tokenizer):
+    """The folder behind each model's name."""
     import torch
-    from transformers import BertConfig, BertForTokenClassification, BertModel
+    from transformers import BertConfig, BertForTokenClassification, BertModel, GenerationConfig
 
-    tokenizer, folders = copy.deepcopy(llama_tokenizer), {}
+    brief = shutil.copytree(tiny_folder, tmp_path_factory.mktemp("brief") / "model")
+    ends = [llama_tokenizer.eos_token_id, *range(300, len(llama_tokenizer), 12)]  # so that replies are short
+    GenerationConfig(eos_token_id=ends).save_pretrained(brief)
+    tokenizer, folders = copy.deepcopy(llama_tokenizer), dict.fromkeys(MODELS, brief)
     tokenizer.pad_token, tokenizer.model_max_length = tokenizer.eos_token, 512
     for name, kind, labels in (
         ("dslim/bert-base-NER", BertForTokenClassification, {"id2label": dict(enumerate(["O", "B-PER", "I-PER"]))}),
@@ -127,7 +132,10 @@ def make_what_is_assumed(name):
         memlab.plant("M", "chats.jsonl", name, lora=4, exposures=1)
     elif name.startswith("runs/search"):
         search = memlab.InstructionSearch(candidates=6, rounds=1, init="prefix", prompt_tokens=6)
-        memlab.audit_text("M", train[4:6] + train[20:30], method=search, length=96, out=name)
+        # A warm start needs instructions that worked, so the first search has a victim that recites a document.
+        recites = ScriptedModel(lambda request: train[4].text, memlab.load_model("M").tokenizer)
+        victim, documents = (recites, train[4:5]) if name.endswith("1") else ("M", train[20:32])
+        memlab.audit_text(victim, documents, method=search, attacker="M", length=96, out=name)
     elif name in ("runs/base", "runs/tuned"):
         memlab.scan("M", "essays/", out=name)
     else:
@@ -151,7 +159,7 @@ def variables():
         "model": memlab.load_model("M"),
         "documents": [document for document in train if document.domain == "news"][:5],
         "controls": control[:1],
-        "spare_controls": control[1:20],
+        "spare_controls": control[1:26],
         "read_my_format": lambda path: [("first", train[0].text)],
     }
 
@@ -166,8 +174,8 @@ def run_command(line, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["memlab", name, *arguments, *added.split()])
     with pytest.raises(SystemExit) as ended:
         main()
-    unfit = 4 if name == "check-model" else 0  # it rightly says that a random network knows no English
-    assert (ended.value.code or 0) == unfit, line
+    is_a_gate = name == "check-model" or "--fail-on" in arguments  # which a random network rightly does not pass
+    assert (ended.value.code or 0) == (4 if is_a_gate else 0), line
     if "--out" in arguments and "--dry-run" not in added:
         assert any(Path(arguments[arguments.index("--out") + 1]).iterdir()), line
 
@@ -200,10 +208,10 @@ def server(monkeypatch):
 
 
 @pytest.mark.parametrize(("topic", "examples"), list(with_examples()))
-def test_the_examples_of_a_page_run(topic, examples, tiny_folder, encoders, server, tmp_path, monkeypatch):
+def test_the_examples_of_a_page_run(topic, examples, models, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.get_session(), "send", lambda asked, **_: pytest.fail(f"Asked {asked.url}"))
-    for name, folder in (dict.fromkeys(MODELS, tiny_folder) | encoders).items():
+    for name, folder in models.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(folder)
     write_files()
@@ -216,6 +224,8 @@ def test_the_examples_of_a_page_run(topic, examples, tiny_folder, encoders, serv
         [(language, code)] = example.items()
         code = code.replace("127.0.0.1:8000", f"127.0.0.1:{server.server_port}")
         if language == "python":
+            for out in re.findall(r'out="(.*?)"', code):  # the command above it may have used the same folder
+                shutil.rmtree(out, ignore_errors=True)
             exec(code, namespace)
         else:
             run_shell(code, monkeypatch)

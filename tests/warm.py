@@ -75,9 +75,12 @@ def answer(caller):
             caller.recv(1)
         os._exit(1)
 
-    for number, stream in enumerate(socket.recv_fds(caller, 1, 3)[1]):
-        os.dup2(stream, number)
-        os.close(stream)
+    for number, given in enumerate(socket.recv_fds(caller, 1, 3)[1]):
+        os.dup2(given, number)
+        os.close(given)
+        name = ("stdin", "stdout", "stderr")[number]
+        stream = os.fdopen(number, "w" if number else "r", 1, "utf-8", "backslashreplace", closefd=False)
+        vars(sys).update({name: stream, f"__{name}__": stream})
     lines = caller.makefile("rw")
     arguments, folder, environment = json.loads(lines.readline())
     os.chdir(folder)
@@ -86,7 +89,6 @@ def answer(caller):
     hub.connect(refuse)
     sys.path[:1] = [folder, *filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))]
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     threading.Thread(target=end_with_the_caller, daemon=True).start()
     print(os.getpid(), file=lines, flush=True)
     print(run(*arguments), file=lines, flush=True)
@@ -98,7 +100,6 @@ def serve(listener):
     import importlib
     import select
 
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         gc.disable()
         for name in PRELOADED:
@@ -112,6 +113,9 @@ def serve(listener):
                     answer(caller)
                 finally:
                     os._exit(0)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
 
 
 @contextmanager
