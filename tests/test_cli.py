@@ -82,6 +82,7 @@ def test_plant_then_audit_a_table(command):
     assert status == 0 and "of 7 rows of your table, more than it would with the keys shuffled" in printed
 
 
+@pytest.mark.long
 def test_unlearn_then_compare_and_hide_the_text(command, tmp_path):
     write_documents(tmp_path / "keep.jsonl", memlab.lab_corpus("tune")[:2])
     command("plant mine.jsonl --model tiny --length 48 --learning-rate 0.02 --out planted")

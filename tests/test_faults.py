@@ -53,6 +53,7 @@ def test_a_full_disk_leaves_no_half_saved_model(tiny_folder, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("damage", ["file", "entry"])
 def test_a_damaged_cache(tiny_folder, tmp_path, damage):
     model, cache = memlab.load_model(tiny_folder), cache_folder() / "replies.sqlite"
@@ -103,6 +104,7 @@ def test_a_damaged_file_of_a_run_is_named(tokenizer, tmp_path, name):
         len(memlab.open_run(tmp_path).attempts)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("has_hash", [True, False], ids=["new folder", "older folder"])
 @pytest.mark.parametrize("damage", ["{}", '{"demonstrations": [["1", "Ti', "[1]"])
 def test_a_damaged_fit_is_named_with_the_way_out(tmp_path, damage, has_hash):

@@ -30,7 +30,8 @@ PAGES = {
     for path in sorted(ROOT.glob("tests/stored/docs-*.toml"))
     for name, page in tomllib.loads(path.read_text(encoding="utf-8")).items()
 }
-LONG = ("README", "backends", "exploring", "figures", "lab", "leaks", "methods", "scan")
+PROGRAM = get_command(app)
+QUICK = ("datasets", "extending", "formats", "reports")
 MODELS = [
     "M",
     "HuggingFaceTB/SmolLM2-135M",
@@ -57,8 +58,7 @@ ONLY_BOUND = {"sample_corpus": "it downloads RedPajama"}
 
 
 def command_named(name):
-    group = get_command(app)
-    command = group.get_command(group.context_class(group), name)
+    command = PROGRAM.get_command(PROGRAM.context_class(PROGRAM), name)
     assert command, f"There is no command {name}."
     return command
 
@@ -71,8 +71,8 @@ def flags_of(name):
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_the_flags_names_and_commands_that_a_page_mentions_exist(page):
-    group = get_command(app)
-    assert not set(page.get("flags", ())).difference(*map(flags_of, group.list_commands(group.context_class(group))))
+    commands = PROGRAM.list_commands(PROGRAM.context_class(PROGRAM))
+    assert not set(page.get("flags", ())).difference(*map(flags_of, commands))
     assert not [name for name in page.get("names", ()) if name not in dir(memlab) or not hasattr(memlab, name)]
     for _, name, *words in map(str.split, page.get("commands", ())):
         assert {word for word in words if word.startswith("--")} <= flags_of(name)
@@ -197,7 +197,7 @@ def with_examples():
     for name, page in PAGES.items():
         if "examples" in page:
             topic = name.partition("/")[2]
-            yield pytest.param(topic, page["examples"], id=name, marks=[pytest.mark.long] if topic in LONG else [])
+            yield pytest.param(topic, page["examples"], id=name, marks=[] if topic in QUICK else [pytest.mark.long])
 
 
 @pytest.fixture

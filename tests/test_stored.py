@@ -99,6 +99,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_stale_summary_is_never_served(change, tmp_path):
     folder = memlab.open_run(copy_of("pythia-text", tmp_path)).write_report().parent
