@@ -16,6 +16,7 @@ from hypothesis import settings
 # Without byte-code, each of some hundreds of processes would compile memlab again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Ray reads these once, when it is first imported.
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "MEMLAB_DATA"):
