@@ -14,6 +14,7 @@ from memlab.scoring.overlap import split_words
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1).filter(str.strip)
 
 
+@pytest.mark.long
 @given(texts=st.lists(TEXT, min_size=1, max_size=4), delimiter=st.sampled_from(",;\t"))
 def test_any_text_survives_jsonl_and_csv(tmp_path_factory, texts, delimiter):
     folder = tmp_path_factory.mktemp("documents")

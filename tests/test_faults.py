@@ -84,6 +84,7 @@ def test_a_second_process_on_one_run_folder(tiny_folder, tmp_path):
     assert (run / "results.jsonl").read_bytes() == before and len(audit(tiny_folder, run).items) == 12
 
 
+@pytest.mark.long
 def test_a_model_whose_folder_vanishes_midway(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
     audit(folder, tmp_path / "run", limit=5)

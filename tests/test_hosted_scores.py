@@ -117,6 +117,7 @@ def test_a_failure_is_no_score_and_loses_nothing(host, server):
     assert (model.usage["calls"], model.usage["cached"]) == (2, 1)
 
 
+@pytest.mark.long
 def test_dataset_inference_agrees_with_this_process(host, local):
     texts = [document.text[:100] for document in memlab.lab_corpus("train")[:6]]
     runs = (
@@ -127,6 +128,7 @@ def test_dataset_inference_agrees_with_this_process(host, local):
     assert theirs == pytest.approx(ours, rel=1e-3)
 
 
+@pytest.mark.long
 def test_likelihood_and_a_scan_agree_with_this_process(host, local):
     documents = memlab.lab_corpus("train")[:2]
     quick = {"progress": False, "check": False}

@@ -9,7 +9,7 @@ from conftest import NEEDS_THE_HUB, ROOT
 
 NOTEBOOKS = ROOT / "nbs"
 SLOW = ("audit_your_text", "audit_your_benchmark", "audit_your_fine_tune", "check_an_unlearning")
-QUICK = ("core", "data", "runs", "scoring")  # layers that know nothing of models
+QUICK = ("core", "data", "scoring")  # layers that know nothing of models
 RUN = "import sys, nbdev.test; passed, seconds = nbdev.test.test_nb(sys.argv[1]); sys.exit(not passed)"
 
 

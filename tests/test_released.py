@@ -31,7 +31,7 @@ PAGES = {
     for name, page in tomllib.loads(path.read_text(encoding="utf-8")).items()
 }
 PROGRAM = get_command(app)
-QUICK = ("datasets", "extending", "formats", "reports")
+QUICK = ("extending", "formats", "reports")
 MODELS = [
     "M",
     "HuggingFaceTB/SmolLM2-135M",

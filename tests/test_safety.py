@@ -140,6 +140,7 @@ def test_pickled_weights_are_loaded_only_when_allowed(tiny_folder, tmp_path, mon
     assert all(memlab.load_model(folder).generate("a", 1)[0].new_tokens for folder in (model, adapter))
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Nearly every group")
 def test_resumed_training_loads_no_pickle(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("a pickle was loaded"))

@@ -242,6 +242,7 @@ def test_a_guessable_table_is_not_flagged(value):
     assert targets(run).match.all() and run.verdict.label == "not tested" and "guessed" in run.verdict.reason
 
 
+@pytest.mark.long
 def test_150_rows_of_997_are_found_with_19_controls():
     table = people(1000)
     run = audit_rows({f"{r.id}": f"{r.name},{r.seen}" for r in table[:150].itertuples()}, table, people(19, 5000))
@@ -283,6 +284,7 @@ ITEM = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=40)
 @given(st.lists(ITEM, min_size=1, max_size=12), st.lists(st.floats(0, 0.4), max_size=3), st.sampled_from([0, 7, 14]))
 def test_the_answer_never_contradicts_the_figures(tmp_path_factory, mine, some_controls, times):
