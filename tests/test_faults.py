@@ -53,6 +53,7 @@ def test_a_full_disk_leaves_no_half_saved_model(tiny_folder, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("damage", ["file", "entry"])
 def test_a_damaged_cache(tiny_folder, tmp_path, damage):
     model, cache = memlab.load_model(tiny_folder), cache_folder() / "replies.sqlite"
@@ -70,6 +71,7 @@ def test_a_damaged_cache(tiny_folder, tmp_path, damage):
     assert audit(model, tmp_path / "run").items.equals(whole.items)
 
 
+@pytest.mark.long
 def test_a_second_process_on_one_run_folder(tiny_folder, tmp_path):
     mine, run = write_documents(tmp_path / "mine.jsonl", DOCUMENTS), tmp_path / "run"
     audit(tiny_folder, run, limit=5)
@@ -82,6 +84,7 @@ def test_a_second_process_on_one_run_folder(tiny_folder, tmp_path):
     assert (run / "results.jsonl").read_bytes() == before and len(audit(tiny_folder, run).items) == 12
 
 
+@pytest.mark.long
 def test_a_model_whose_folder_vanishes_midway(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
     audit(folder, tmp_path / "run", limit=5)
@@ -102,6 +105,7 @@ def test_a_damaged_file_of_a_run_is_named(tokenizer, tmp_path, name):
         len(memlab.open_run(tmp_path).attempts)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("has_hash", [True, False], ids=["new folder", "older folder"])
 @pytest.mark.parametrize("damage", ["{}", '{"demonstrations": [["1", "Ti', "[1]"])
 def test_a_damaged_fit_is_named_with_the_way_out(tmp_path, damage, has_hash):
