@@ -134,6 +134,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'memlab.audit.roles.Loader.victim': ('lib/audit/roles.html#loader.victim', 'memlab/audit/roles.py'),
                                     'memlab.audit.roles._filled': ('lib/audit/roles.html#_filled', 'memlab/audit/roles.py'),
                                     'memlab.audit.roles._folder': ('lib/audit/roles.html#_folder', 'memlab/audit/roles.py'),
+                                    'memlab.audit.roles._how_to_give': ('lib/audit/roles.html#_how_to_give', 'memlab/audit/roles.py'),
                                     'memlab.audit.roles._is_own_base': ('lib/audit/roles.html#_is_own_base', 'memlab/audit/roles.py'),
                                     'memlab.audit.roles._require_a_match': ( 'lib/audit/roles.html#_require_a_match',
                                                                              'memlab/audit/roles.py'),

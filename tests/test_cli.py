@@ -44,7 +44,7 @@ def command(monkeypatch, capsys, tmp_path, tiny_folder):
         ("audit-table films.csv --model tiny --key isbn", "no column 'isbn'"),
         ("audit-table films.csv --model tiny --key none --method ape", "looks rows up by key"),
         ("audit-table films.csv --model openai:x --base-url http://127.0.0.1:9/v1 --method ccs", "activations"),
-        ("audit-text mine.jsonl --model tiny --method policy", "need --policy"),
+        ("audit-text mine.jsonl --model tiny --method policy", "pass --policy"),
         ("audit-text mine.jsonl --model tiny --method practical --classifier tiny", "not a prompt classifier"),
         ("audit-text mine.jsonl --model tiny --method transfer", "needs a finished run"),
         ("audit-text mine.jsonl --model tiny --calibration tiny", "holds no calibration"),

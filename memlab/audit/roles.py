@@ -10,12 +10,13 @@ import os
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
 from ..backends.loading import BaseNotFound, ModelSource, accepted_options, load_model
 from ..backends.protocol import Model
-from ..backends.roles import POLICY, Role, own_base
+from ..backends.roles import NAMED_ROLES, POLICY, Role, own_base
 from ..core.errors import MemlabError
 from ..core.keywords import require_keywords
 from ..data.documents.reader import Document
@@ -72,6 +73,11 @@ def helpers_of(method: Method, models: Mapping[str, Model]) -> dict[str, Model]:
     return {role.name: models[role.name] for role in method.roles if role.name in models}
 
 
+def _how_to_give(role: Role) -> str:
+    flag = f"--{role.name} " if role in chain(*NAMED_ROLES.values()) else f"--role {role.name}="
+    return f"pass {flag}MODEL, or models={{'{role.name}': ...}}. {role.about}".strip()
+
+
 def _require_a_match(victim: Model, methods: Sequence[Method], given: Models, may_be_unused: Collection[str]) -> None:
     roles, names = roles_of(methods), " or ".join(method.name for method in methods)
     require_keywords(names, (name for name in given if name not in may_be_unused), roles, "role")
@@ -80,8 +86,7 @@ def _require_a_match(victim: Model, methods: Sequence[Method], given: Models, ma
             warnings.warn(f"The {name} model is not used by {names}, and changes nothing.", stacklevel=7)
     for name, role in roles.items():
         if not (name in given or role.optional or role.default):
-            how = f"pass --role {name}=MODEL, or models={{'{name}': ...}}"
-            raise MemlabError(f"The method needs a {name}: {how}. {role.about}".strip())
+            raise MemlabError(f"The method needs a {name}: {_how_to_give(role)}")
 
 # %% ../../nbs/lib/audit/roles.ipynb #c198a688
 def _folder(model: Model) -> Path:
@@ -97,7 +102,7 @@ def _filled(role: Role, given: Models, models: Mapping[str, Model], load: Loader
     try:
         return None if default is None else load(default)
     except MemlabError as error:
-        raise MemlabError(f"{error} Name another with --role {role.name}=MODEL. {role.about}") from error
+        raise MemlabError(f"{error} To use another, {_how_to_give(role)}") from error
 
 
 def load_roles(
