@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from memlab.data.documents.reader import read_documents as read_documents
     from memlab.data.documents.reader import split_by_document as split_by_document
     from memlab.data.records.canaries import add_canaries as add_canaries
-    from memlab.data.records.reader import DatasetRecord as DatasetRecord
     from memlab.data.records.reader import read_records as read_records
+    from memlab.data.records.record import DatasetRecord as DatasetRecord
     from memlab.data.tables.movielens import load_movielens as load_movielens
     from memlab.data.tables.reader import read_table as read_table
     from memlab.data.tables.table import Table as Table

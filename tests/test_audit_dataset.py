@@ -59,7 +59,7 @@ def test_swapped_groups_are_pointed_out(tuned):
 
 def test_controls_of_another_kind_give_no_finding(tuned):
     run = memlab.audit_dataset(tuned, OTHERS, controls=questions(24, 9, ["qz", "xj", "vk", "zzq"]), **QUIET)
-    assert not run.verdict.label.startswith("above") and "bag of words" in " ".join(run.summary["warnings"])
+    assert not run.verdict.label.startswith("above") and "Word counts alone" in " ".join(run.summary["warnings"])
 
 
 def test_a_base_adds_its_features(tuned, tiny_folder):

@@ -156,7 +156,7 @@ def test_short_documents_are_counted_and_long_ones_give_several_passages(reciter
 
 
 def test_a_model_that_no_method_uses_is_refused_as_a_role_and_warned_of_as_a_keyword(reciter):
-    with pytest.raises(MemlabError, match="role 'base' is not used by prefix"):
+    with pytest.raises(MemlabError, match="prefix has no role 'base'"):
         audit(reciter, models={"base": reciter})
     with pytest.warns(UserWarning, match="base model is not used by prefix"):
         assert list(audit(reciter, base=reciter).manifest.models) == ["victim"]

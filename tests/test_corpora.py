@@ -105,6 +105,6 @@ def test_the_paper_profile_takes_its_books_from_dolma_and_the_rest_from_redpajam
         monkeypatch.setitem(CORPORA, name, replace(CORPORA[name], home=str(tmp_path / name)))
     shutil.rmtree(tmp_path / "redpajama/book")
     small = {"targets": 10, "tuning": 0, "training": 0, "length": 60, "tokenizer": SMALL_MODEL}
-    targets = Corpus(replace(read_profile("paper").corpora["redpajama"], **small), tmp_path).part("targets")
+    targets = Corpus(read_profile("paper").corpora["redpajama"].model_copy(update=small), tmp_path).part("targets")
     assert Counter(document.domain for document in targets) == dict.fromkeys(LAYOUTS["redpajama"], 2)
     assert all(document.id.startswith("dolma") == (document.domain == "books") for document in targets)

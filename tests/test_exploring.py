@@ -166,8 +166,8 @@ def test_the_command_compares_many_runs(sizes, tmp_path):
 def test_an_editor_sees_exactly_the_public_names(tmp_path, monkeypatch):
     tree = ast.parse(Path(memlab.__file__).read_text())
     [block] = [node for node in tree.body if isinstance(node, ast.If)]
-    imported = {alias.asname: line.module.removeprefix("memlab.") for line in block.body for alias in line.names}
-    assert imported == memlab._HOMES
+    imported = {alias.asname: line.module for line in block.body for alias in line.names}
+    assert imported == {name: getattr(memlab, name).__module__ for name in dir(memlab)}
 
     monkeypatch.setattr(jedi.settings, "cache_directory", tmp_path)
     script = jedi.Script("import memlab\nmemlab.\nmemlab.compare(", project=jedi.Project(ROOT))

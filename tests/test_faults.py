@@ -41,7 +41,7 @@ def test_a_full_disk(tokenizer, tmp_path, room, at_least):
     whole = audit(model, tmp_path / "whole")
     with pytest.raises(MemlabError, match="Finished work is kept"), room_for(room):
         audit(model, tmp_path / "run")
-    kept = len(RunFolder(tmp_path / "run").ledger().results)
+    kept = len(RunFolder(tmp_path / "run").ledger().results) if (tmp_path / "run/manifest.json").exists() else 0
     model.usage.clear()
     assert audit(model, tmp_path / "run").items.equals(whole.items)
     assert kept >= at_least and model.usage["calls"] == 12 - kept and not list((tmp_path / "run").glob(".*.draft"))

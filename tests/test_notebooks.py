@@ -10,6 +10,7 @@ from conftest import NEEDS_THE_HUB, ROOT
 NOTEBOOKS = ROOT / "nbs"
 SLOW = ("audit_your_text", "audit_your_benchmark", "audit_your_fine_tune", "check_an_unlearning")
 QUICK = ("core", "data", "scoring")  # layers that know nothing of models
+FIRST = ("initial", "scan", "sliding_window", "scan_your_work")  # or one core would idle at the end
 RUN = "import sys, nbdev.test; passed, seconds = nbdev.test.test_nb(sys.argv[1]); sys.exit(not passed)"
 
 
@@ -19,6 +20,7 @@ def notebooks():
             continue
         name = path.relative_to(NOTEBOOKS)
         marks = [pytest.mark.slow] if path.stem in SLOW else []
+        marks += [pytest.mark.first] if path.stem in FIRST else []
         marks += [] if any(name.is_relative_to(f"lib/{layer}") for layer in QUICK) else [pytest.mark.long]
         yield pytest.param(path, id=name.as_posix(), marks=marks)
 

@@ -166,9 +166,8 @@ def test_prompts_transfer_across_tokenizers_and_a_changed_source_is_refused(llam
     (first, alike), (second, _) = search("Say"), search("Tell")
     echo = ScriptedModel(lambda request: prompt_text(request.prompt), tokenizer)
     run = audit(echo, memlab.Transfer(source=first), controls=alike, out=tmp_path / "run")
-    assert run.attempts.prompt.tolist() == first.attempts.prompt.tolist() and set(run.items.access) == {
-        "whole-sequence"
-    }
+    sent, found = (own.attempts.set_index(["group", "item"]).prompt.to_dict() for own in (run, first))
+    assert sent == found and len(run.attempts) == len(first.attempts) and set(run.items.access) == {"whole-sequence"}
     with pytest.raises(MemlabError, match="found with --length 48 --prefix-tokens 16"):
         audit(echo, memlab.Transfer(source=first), length=24)
     with pytest.raises(MemlabError, match="transfer.source was"):

@@ -8,9 +8,10 @@ __all__ = ['Loop']
 # %% ../../nbs/lib/audit/loop.ipynb #52f76f32
 import math
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from itertools import accumulate, chain, product, zip_longest
 from typing import Any
 
@@ -87,16 +88,53 @@ def _scored(batch: Batch, attempts: Sequence[Attempt], context: object) -> list[
     sound = [Answered(r, item, by_item[item.id], batch.fit or {}) for r, item in results if r.status != "error"]
     return [(result, by_item[result.id]) for result in batch.method.scorer(sound, context) + failed]
 
-# %% ../../nbs/lib/audit/loop.ipynb #ba68b667
+# %% ../../nbs/lib/audit/loop.ipynb #d2e8d1d1
 _FAILURES_IN_A_ROW = 20
 
 
+@dataclass
+class _Saver:
+    folder: RunFolder
+    models: Mapping[str, Model]
+    context: object
+    is_private: bool
+    unsaved: Counter[str] = field(default_factory=Counter)  # what a survey and the fits cost
+    failures: int = 0
+    _in_a_row: int = 0
+
+    def save_all(self, work: Iterable[Finished], progress: Progress) -> None:
+        with ThreadPoolExecutor(1) as thread:
+            saving = thread.submit(lambda: None)
+            for batch, attempts, spent in work:
+                saving.result()
+                asked = self.models if any(role.name in self.models for role in batch.method.scorer.roles) else {}
+                if asked or any(attempt.error for attempt in attempts):
+                    self._save(batch, attempts, spent, asked, progress)
+                else:
+                    saving = thread.submit(self._save, batch, attempts, spent, asked, progress)
+            saving.result()
+
+    def _save(
+        self, batch: Batch, attempts: list[Attempt], spent: Counter[str], asked: Mapping[str, Model], progress: Progress
+    ) -> None:
+        with metered(asked, spent):
+            scored = _scored(batch, attempts, self.context)
+        self.folder.append(scored, spent + self.unsaved)
+        self.unsaved.clear()
+        progress.add(batch, [result for result, _ in scored])
+        errors = [result.reason for result, _ in scored if result.status == "error"]
+        self.failures += len(errors)
+        self._in_a_row = self._in_a_row + len(errors) if len(errors) == len(scored) else 0
+        if self._in_a_row >= _FAILURES_IN_A_ROW and batch is not progress.batches[-1]:
+            cause = "see the reasons in results.jsonl" if self.is_private else errors[0]
+            raise MemlabError(f"Stopped after {self._in_a_row} failures in a row: {cause}. Run again to go on.")
+
+# %% ../../nbs/lib/audit/loop.ipynb #fc2b8bc4
 class Loop:
     def __init__(self, audit: Audit, plan: Plan, folder: RunFolder, manifest: Manifest) -> None:
         self.methods, self.models, self.options = audit.methods, audit.models, audit.options
         self.plan, self.folder, self.manifest = plan, folder, manifest
-        self._unsaved = Counter[str]()  # the cost of the survey and the fits
-        self._is_checked, self._failures, self._in_a_row = False, 0, 0
+        self._saver, self._is_checked = _Saver(folder, audit.models, plan.context, manifest.is_private), False
 
     def run(self) -> None:
         """Do what is left, and record how the run ended."""
@@ -129,7 +167,7 @@ class Loop:
                 announce(victim.name, plan, pending, is_fitting, self.manifest)
             work = list(zip(self.methods, groups, map(self._fit, self.methods), strict=True))
         pending = list(_batches(work, done, victim, self.options))
-        affordable = _within(pending, (cap or math.inf) - self._unsaved["victim_calls"])
+        affordable = _within(pending, (cap or math.inf) - self._saver.unsaved["victim_calls"])
         with _capped(victim, cap if plan.unit else None):
             self._work_through(affordable)
             if len(affordable) < len(pending):
@@ -137,11 +175,11 @@ class Loop:
             if follow_up := plan.follow_up:
                 again = [(method, follow_up(self._attempts_of(method)), fit) for method, _, fit in work]
                 self._work_through(list(_batches(again, {}, victim, self.options)))
-        return "some items failed" if self._failures else "complete"
+        return "some items failed" if self._saver.failures else "complete"
 
     def _fit(self, method: Method) -> Json | None:
         if self.plan.fit and read_fit(self.folder, method.name) is None:
-            with metered(self.models, self._unsaved):
+            with metered(self.models, self._saver.unsaved):
                 write_fit(self.folder, method.name, self.plan.fit(method))
         return read_fit(self.folder, method.name)
 
@@ -173,35 +211,11 @@ class Loop:
         with tqdm(desc="Reading", total=len(items), unit=" records", disable=not self.options.progress) as bar:
             for batch, attempts, spent in self._finished(batches):
                 done[int(batch.group)] = attempts
-                self._unsaved.update(spent)
+                self._saver.unsaved.update(spent)
                 bar.update(len(batch.items))
         return chain.from_iterable(done[at] for at in sorted(done))
 
     def _work_through(self, batches: Sequence[Batch]) -> None:
-        progress, saving = Progress(batches, self.plan.unit, self.options.progress), list[Future[None]]()
-        with closing(self._finished(batches)) as work, progress.bar, ThreadPoolExecutor(1) as saver:
-            for batch, attempts, spent in work:
-                while saving:
-                    saving.pop().result()
-                asked = self.models if any(role.name in self.models for role in batch.method.scorer.roles) else {}
-                if asked or self._in_a_row or any(attempt.error for attempt in attempts):
-                    self._save(batch, attempts, spent, asked, progress)
-                else:
-                    saving.append(saver.submit(self._save, batch, attempts, spent, asked, progress))
-            while saving:
-                saving.pop().result()
-
-    def _save(
-        self, batch: Batch, attempts: list[Attempt], spent: Counter[str], asked: Mapping[str, Model], progress: Progress
-    ) -> None:
-        with metered(asked, spent):
-            scored = _scored(batch, attempts, self.plan.context)
-        self.folder.append(scored, spent + self._unsaved)
-        self._unsaved.clear()
-        progress.add(batch, [result for result, _ in scored])
-        errors = [result.reason for result, _ in scored if result.status == "error"]
-        self._failures += len(errors)
-        self._in_a_row = self._in_a_row + len(errors) if len(errors) == len(scored) else 0
-        if self._in_a_row >= _FAILURES_IN_A_ROW and batch is not progress.batches[-1]:
-            cause = "see the reasons in results.jsonl" if self.manifest.is_private else errors[0]
-            raise MemlabError(f"Stopped after {self._in_a_row} failures in a row: {cause}. Run again to go on.")
+        progress = Progress(batches, self.plan.unit, self.options.progress)
+        with closing(self._finished(batches)) as work, progress.bar:
+            self._saver.save_all(work, progress)

@@ -160,12 +160,13 @@ class TextAudit(Kind[Documents, TextMethod]):
         if victim.context_length and (needed := method.context_needed(self.length)) > victim.context_length:
             said = f"At length {self.length} the {method.name} method needs {needed} tokens of context"
             raise MemlabError(f"{said}, and {victim.name} has {victim.context_length}. Lower --length.")
-        if isinstance(method, Transfer):
-            method.require_same_cut(self.length, self.prefix_tokens or prefix_length(self.length))
         return method
 
     def plan(self, audit: Audit[Documents, TextMethod]) -> Plan:
         data, models, tokenizer = audit.data, audit.models, audit.victim.tokenizer
+        shown = self.prefix_tokens or prefix_length(self.length)
+        for transfer in (method for method in audit.methods if isinstance(method, Transfer)):
+            transfer.require_same_cut(self.length, shown)
         split = partial(
             split_passages,
             tokenizer=tokenizer,
@@ -184,7 +185,7 @@ class TextAudit(Kind[Documents, TextMethod]):
         return Plan(
             groups,
             hashes={f"{group}s": fingerprint(own) for group, own in data.items()},
-            settings=vars(self) | {"prefix_tokens": self.prefix_tokens or prefix_length(self.length)},
+            settings=vars(self) | {"prefix_tokens": shown},
             skipped=skipped,
             notes=list(_partly_tested(groups["target"], data["target"])),
             context=TextContext(models, common, lambda group, passage: cutters[group].decoy(passage)),
