@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../nbs/lib/init.ipynb #f3a80e22
 import ast
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -107,10 +108,10 @@ if TYPE_CHECKING:
 
 # %% ../nbs/lib/init.ipynb #f5004a1e
 _homes: dict[str, list[str]] = {}
-for _node in ast.walk(ast.parse(Path(__file__).read_bytes())):
+for _node in ast.walk(ast.parse(Path(sys.modules["memlab"].__path__[0], "__init__.py").read_bytes())):
     if isinstance(_node, ast.ImportFrom) and _node.module and _node.module.startswith("memlab."):
         _homes.setdefault(_node.module.removeprefix("memlab."), []).extend(name.name for name in _node.names)
-_public, __dir__, __all__ = lazy_loader.attach(__name__, submod_attrs=_homes)
+_public, __dir__, __all__ = lazy_loader.attach("memlab", submod_attrs=_homes)
 
 
 def __getattr__(name: str) -> object:
