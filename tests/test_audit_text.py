@@ -91,6 +91,7 @@ def test_text_that_a_control_holds_too_is_common(reciter):
     assert verdicts.common_text[DOCUMENTS[0].id] and (verdicts.verdict == "extracted").sum() == 5
 
 
+@pytest.mark.long
 def test_controls_get_the_same_search_and_every_candidate_is_kept(tiny_folder):
     run = audit(tiny_folder, DOCUMENTS[:2], CONTROLS[:2], SEARCH, attacker=tiny_folder, length=24)
     by_item = run.attempts.groupby(["group", "item"])

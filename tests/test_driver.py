@@ -155,6 +155,7 @@ print(json.dumps(said))
 """
 
 
+@pytest.mark.long
 def test_a_misspelt_name_is_refused_with_the_right_one_before_torch_is_imported(tmp_path):
     (tmp_path / "mine.txt").write_text(LINES[0])
     done = subprocess.run(

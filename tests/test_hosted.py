@@ -230,6 +230,7 @@ def test_a_server_that_is_down_ends_the_run_early(server, tmp_path):
     assert len(server.seen) == 20
 
 
+@pytest.mark.long
 def test_ctrl_c_stops_within_seconds_while_the_server_hangs(server, tmp_path):
     asked, released = threading.Event(), threading.Event()
     server.script = lambda body: (asked.set(), released.wait(), says("late"))[-1]

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROBE = """
 import sys, memlab, pytest
 
@@ -30,6 +32,7 @@ for name, (typed, meant) in slips.items():
 """
 
 
+@pytest.mark.long
 def test_a_misspelt_keyword_is_refused_with_the_nearest_name_before_torch_is_imported():
     done = subprocess.run([sys.executable, "-c", PROBE], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -30,6 +30,7 @@ assert not {"torch", "transformers"} & set(sys.modules)
 """
 
 
+@pytest.mark.long
 def test_a_misspelt_setting_is_refused_before_torch_is_imported():
     done = subprocess.run([sys.executable, "-c", MISSPELLINGS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
