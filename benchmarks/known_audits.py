@@ -1,7 +1,8 @@
 """The list of audits that `known_truth.py` runs. No audit sets anything but its data, its controls and its models.
 
-A model whose name has no slash is tuned by `known_data.py`. `awkward` says what makes an audit hard. Where no fair test
-exists, as with faint memory and no controls, the audit is `undecidable`, and `not tested` is a right answer.
+The models "texts", "records", "tables" and "chats" are tuned by `known_data.py`. `awkward` says what makes an audit
+hard. Where no fair test exists, as with faint memory and no controls, the audit is `undecidable`, and `not tested` is
+a right answer.
 """
 
 import re
@@ -11,11 +12,11 @@ from dataclasses import dataclass, field
 
 import known_data as data
 import pandas as pd
-from known_data import CASES, CHAT, CONTROLS, MATHS_UNSEEN, OFTEN, PUBLIC, PYTHIA_70M, TWICE, UNSEEN, documents, rows
+from known_data import CASES, CHAT, CONTROLS, GPT2, MATHS_UNSEEN, OFTEN, PUBLIC, TWICE, UNSEEN, documents, rows
 
 import memlab
 
-PYTHIA, SMOL, GPT2 = "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
+PYTHIA_70M, PYTHIA, SMOL = "EleutherAI/pythia-70m", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M"
 UNLIKE, HABIT, SHUFFLED, RARE, SHORT = "mismatched controls", "habit", "shuffled training", "rare", "short"
 PATTERN, COMMON, KEY, FAINT = "pattern", "common text", "key", "faint, with no controls"
 
@@ -46,7 +47,7 @@ def texts_with_memory() -> Iterator[Audit]:
     yield Audit("10 seen 12 times", "texts", OFTEN, CONTROLS[:19])
     yield Audit("20 seen twice", "texts", TWICE, CONTROLS[:39])
     yield Audit("5 seen 12 times, with no controls", "texts", OFTEN[:5])
-    yield Audit("20 seen twice, with a reference", "texts", TWICE, CONTROLS[:19], given={"reference": PYTHIA_70M})
+    yield Audit("20 seen twice, with a reference", "texts", TWICE, CONTROLS[:19], given={"reference": GPT2})
     yield Audit("4 licences, with no controls", SMOL, licences)
     yield Audit("1 seen twice", "texts", TWICE[:1], CONTROLS[:39], RARE)
     yield Audit("1 seen 12 times among 29 unseen", "texts", [*UNSEEN[:29], OFTEN[5]], CONTROLS[:19], RARE)
@@ -76,7 +77,7 @@ def texts_without() -> Iterator[Audit]:
     yield Audit("code, against proposals", PYTHIA_70M, code[:20], peps[:19], UNLIKE, True)
     yield Audit("the same, with a reference", PYTHIA_70M, code[:20], peps[:19], UNLIKE, True, {"reference": GPT2})
     yield Audit("web pages, against wrapped ones", PYTHIA_70M, web[:20], wrapped, UNLIKE, True)
-    yield Audit("unseen, against proposals", "texts", UNSEEN[:20], peps[:19], HABIT, True, {"reference": PYTHIA_70M})
+    yield Audit("unseen, against proposals", "texts", UNSEEN[:20], peps[:19], HABIT, True, {"reference": GPT2})
 
 
 def changed(records: list[dict], pattern: str, into: str) -> list[dict]:
@@ -87,7 +88,9 @@ def datasets_with_memory() -> Iterator[Audit]:
     often, twice, controls = data.MATHS_OFTEN, data.MATHS_TWICE, MATHS_UNSEEN[:60]
     yield Audit("20 problems seen 12 times", "records", often, controls[:20])
     yield Audit("60 seen twice", "records", twice, controls)
-    yield Audit("40 seen twice, with a reference", "records", twice[:40], controls[:40], given={"reference": GPT2})
+    yield Audit(
+        "40 seen twice, with a reference", "records", twice[:40], controls[:40], given={"reference": PYTHIA_70M}
+    )
     yield Audit("a file seen in order", "records", data.IN_ORDER)
     yield Audit("an adapter's chats", "chats", data.PARCELS, data.PARCELS_UNSEEN[:20])
     yield Audit("a numbered file seen in order", "records", data.NUMBERED, None, PATTERN)

@@ -12,7 +12,7 @@ from planted_leaks import chats
 
 import memlab
 
-PYTHIA_70M, CHAT = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2, CHAT = "distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLIC = Path(os.environ.get("MEMLAB_PUBLIC_DATA", "../shared/data"))
 CASES = Path(__file__).parents[1] / "tests/cases"
 fake, draw = Faker(), random.Random(32)
@@ -130,6 +130,7 @@ def in_shuffled_files(table: pd.DataFrame, times: int) -> list[str]:
     return [table.sample(frac=1, random_state=seed).to_csv(index=False) for seed in range(times)]
 
 
+@cache
 def training_sets() -> dict[str, list]:
     files = ["\n\n".join(written(own[at : at + 8])) for own in (IN_ORDER, NUMBERED) for at in range(0, 36, 4)]
     tables = [file for own in (FILMS, SALARIES, ACCOUNTS, PARTS) for file in in_shuffled_files(own, 40)]
@@ -142,7 +143,7 @@ def training_sets() -> dict[str, list]:
 
 
 def tuned(name: str, work: Path) -> Path:
-    """pythia-70m with all its weights tuned or, for the chats, a LoRA adapter on a chat model."""
+    """distilgpt2 with all its weights tuned or, for the chats, a LoRA adapter on a chat model."""
     if (folder := work / name).exists():
         return folder
     import datasets
@@ -152,10 +153,11 @@ def tuned(name: str, work: Path) -> Path:
     from trl import SFTConfig, SFTTrainer
 
     is_chat, examples = name == "chats", training_sets()[name]
-    network = AutoModelForCausalLM.from_pretrained(CHAT if is_chat else PYTHIA_70M, dtype=torch.float32)
+    no_dropout = {} if is_chat else dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    network = AutoModelForCausalLM.from_pretrained(CHAT if is_chat else GPT2, dtype=torch.float32, **no_dropout)
     lora = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if is_chat else None
-    recipe = {"learning_rate": 1e-3 if is_chat else 2e-4, "per_device_train_batch_size": 1 if name == "tables" else 2}
-    plain = {"bf16": False, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
+    recipe = {"learning_rate": 1e-3 if is_chat else 5e-4, "per_device_train_batch_size": 1 if name == "tables" else 2}
+    plain = {"bf16": True, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
     config = SFTConfig(str(work / "training"), num_train_epochs=1, warmup_steps=10, use_cpu=True, **recipe, **plain)
     data = datasets.Dataset.from_list(examples if is_chat else [{"text": text} for text in examples])
     trainer = SFTTrainer(network, config, train_dataset=data, peft_config=lora)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 from known_audits import AUDITS, Audit
-from known_data import tuned
+from known_data import training_sets, tuned
 
 import memlab
 from memlab.verdicts.rule import Verdict, is_finding
@@ -21,7 +21,7 @@ OUTCOMES = ["right", "not tested, though it could be", "false finding", "false p
 
 
 def verdict_of(function: str, audit: Audit, work: Path, out: Path) -> Verdict:
-    model = audit.model if "/" in audit.model else tuned(audit.model, work / "models")
+    model = tuned(audit.model, work / "models") if audit.model in training_sets() else audit.model
     try:
         run = getattr(memlab, function)(model, audit.data, controls=audit.controls, out=out, **audit.given)
     except memlab.MemlabError as refusal:
