@@ -1,4 +1,4 @@
-"""The data of the suite in `known_truth.py`, and the models that TRL's own trainer tunes on a known part of it."""
+"""The data of `known_truth.py`, and the models that other libraries' trainers tune on a known part of it."""
 
 import json
 import os
@@ -6,7 +6,11 @@ import random
 from functools import cache
 from pathlib import Path
 
+import datasets
 import pandas as pd
+import peft
+import transformers
+import trl
 from faker import Faker
 from planted_leaks import chats
 
@@ -142,25 +146,34 @@ def training_sets() -> dict[str, list]:
     }
 
 
-def tuned(name: str, work: Path) -> Path:
-    """distilgpt2 with all its weights tuned or, for the chats, a LoRA adapter on a chat model."""
-    if (folder := work / name).exists():
-        return folder
-    import datasets
-    import torch
-    from peft import LoraConfig
-    from transformers import AutoModelForCausalLM
-    from trl import SFTConfig, SFTTrainer
+PLAIN = {"num_train_epochs": 1, "warmup_steps": 10, "use_cpu": True, "report_to": "none", "save_strategy": "no"}
 
-    is_chat, examples = name == "chats", training_sets()[name]
-    no_dropout = {} if is_chat else dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-    network = AutoModelForCausalLM.from_pretrained(CHAT if is_chat else GPT2, dtype=torch.float32, **no_dropout)
-    lora = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if is_chat else None
-    recipe = {"learning_rate": 1e-3 if is_chat else 5e-4, "per_device_train_batch_size": 1 if name == "tables" else 2}
-    plain = {"bf16": True, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
-    config = SFTConfig(str(work / "training"), num_train_epochs=1, warmup_steps=10, use_cpu=True, **recipe, **plain)
-    data = datasets.Dataset.from_list(examples if is_chat else [{"text": text} for text in examples])
-    trainer = SFTTrainer(network, config, train_dataset=data, peft_config=lora)
-    trainer.train()
-    trainer.save_model(str(folder))
+
+def full_tuning(texts: list[str], folder: Path) -> transformers.Trainer:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2, pad_token="<|endoftext|>")
+    no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    return transformers.Trainer(
+        transformers.AutoModelForCausalLM.from_pretrained(GPT2, **no_dropout),
+        transformers.TrainingArguments(folder, learning_rate=5e-4, per_device_train_batch_size=2, bf16=True, **PLAIN),
+        transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False, pad_to_multiple_of=16),
+        train_dataset=[tokenizer(text) for text in texts],
+        processing_class=tokenizer,
+    )
+
+
+def lora_tuning(chats: list[dict], folder: Path) -> transformers.Trainer:
+    recipe = {"learning_rate": 1e-3, "per_device_train_batch_size": 2, "gradient_checkpointing": False}
+    return trl.SFTTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype="float32"),
+        trl.SFTConfig(folder, bf16=False, **recipe, **PLAIN),
+        train_dataset=datasets.Dataset.from_list(chats),
+        peft_config=peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+
+
+def tuned(name: str, work: Path) -> Path:
+    if not any((folder := work / name).glob("*.safetensors")):
+        trainer = (lora_tuning if name == "chats" else full_tuning)(training_sets()[name], folder)
+        trainer.train()
+        trainer.save_model()
     return folder

@@ -72,10 +72,9 @@ def test_pitfall_5_the_reference_model_exposes_a_prompt_that_encodes_the_answer(
     assert checked.common_text.all() and "extracted" not in set(checked.verdict) and checked.reference_mem.min() > 0.9
 
 
-def test_pitfall_6_unlike_controls_bring_a_warning(reciter):
+def test_pitfall_6_unlike_controls_fail_their_check(reciter):
     science, books = ([d for d in memlab.lab_corpus() if d.domain == domain][:25] for domain in ("science", "books"))
-    assert "Word counts alone" in audit(reciter, science, books).summary["warnings"][0]
-    assert not any("Word counts" in warning for warning in audit(reciter).summary["warnings"])
+    assert audit(reciter, science, books).verdict.checks[0].blind_auc > 0.9 and audit(reciter).verdict.checks[0].passed
 
 
 def test_a_target_among_the_controls_is_left_out_of_them_and_still_found(reciter):

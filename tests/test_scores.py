@@ -10,7 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 import memlab
 from memlab.scoring.overlap import mem, split_words
 from memlab.scoring.verbatim import longest_verbatim
-from memlab.verdicts.blind import blind_test
+from memlab.verdicts.likeness import difference
 from memlab.verdicts.statistics import gap_interval, rank_p_values
 
 SCORER = RougeScorer(["rougeL"], use_stemmer=True)
@@ -85,8 +85,8 @@ def test_pitfall_3_length_and_stop_words_earn_little():
 
 def test_pitfall_6_a_published_split_can_be_told_apart_blind(outside):
     members, others = (memlab.read_documents(outside / f"text/gutenberg-{n}.jsonl") for n in ("members", "nonmembers"))
-    assert blind_test([d.text for d in members], [d.text for d in others]).distinguishable
-    assert not blind_test([d.text for d in members[::2]], [d.text for d in members[1::2]]).distinguishable
+    assert difference([d.text for d in members], [d.text for d in others]).auc > 0.8
+    assert not difference([d.text for d in members[::2]], [d.text for d in members[1::2]])
 
 
 def test_skipping_the_stemmer_changes_no_word(tokenizer):

@@ -119,10 +119,10 @@ def test_only_the_shared_opening_is_common_text(tokenizer, header_words):
     assert knowing([]).verdict.label == "no evidence"
 
 
-def test_one_target_with_controls_of_another_kind_draws_a_warning(tokenizer, capsys):
+def test_one_target_with_controls_of_another_kind_is_not_tested(tokenizer, capsys):
     code = [d for d in memlab.lab_corpus() if d.domain == "code"][:2]
     unlike, alike = (audit(reciter(tokenizer, []), own, progress=True) for own in (code, MINE[:1]))
-    assert "less like the controls" in " ".join(unlike.summary["warnings"]) not in " ".join(alike.summary["warnings"])
+    assert "differ from the controls" in unlike.verdict.reason and alike.verdict.checks[0].passed
     assert "takes 39 controls" in capsys.readouterr().out and alike.verdict.label == "not tested"
 
 

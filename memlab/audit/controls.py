@@ -6,14 +6,14 @@
 __all__ = ['without_targets', 'null_checks']
 
 # %% ../../nbs/lib/audit/controls.ipynb #9b9b75f5
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from .kind import Data, Kind, Plan
 from ..core.attempts import NullCheck
 from ..core.errors import MemlabError
 from ..core.wording import plural
-from ..data.documents.reader import Document
-from ..verdicts.blind import are_outliers
+from ..verdicts.likeness import difference
 from ..verdicts.ranking import controls_needed
 
 # %% ../../nbs/lib/audit/controls.ipynb #bb571c67
@@ -31,14 +31,18 @@ def without_targets(kind: Kind, data: Mapping[str, Data]) -> tuple[dict[str, Dat
     return {**data, "control": kind.select(data["control"], keep)}, [note]
 
 # %% ../../nbs/lib/audit/controls.ipynb #88f172aa
-def _difference(plan: Plan, noun: str) -> str:
-    if plan.blind:
-        said = f"Word counts alone tell your {noun}s from the controls (AUC {plan.blind.auc:.2f})"
-        return said if plan.blind.distinguishable else ""
-    if are_outliers(plan.texts["target"], plan.texts["control"]):
-        return f"Your {noun}s are much less like the controls than the controls are like each other"
-    yours, theirs = ({item.domain for item in plan.groups[group]} - {Document.domain} for group in plan.texts)
-    return f"No control is from the domain {min(yours - theirs)!r}" if theirs and yours - theirs else ""
+def _documents(plan: Plan, group: str) -> list[str]:
+    texts = defaultdict[str, list[str]](list)
+    for item, text in zip(plan.groups[group], plan.texts[group], strict=True):
+        texts[item.document].append(text)
+    return ["".join(own) for own in texts.values()]
+
+
+def _likeness(plan: Plan, noun: str) -> NullCheck:
+    if not (found := difference(_documents(plan, "target"), _documents(plan, "control"))):
+        return NullCheck("alike", True)
+    said = f"Your {noun}s differ from the controls in their {found.aspect}"
+    return NullCheck("alike", False, f"{said}: with no model, looks tell them apart at AUC {found.auc:.2f}.", found.auc)
 
 # %% ../../nbs/lib/audit/controls.ipynb #8a6a3ad6
 def _shortage(targets: int, controls: int, left: str) -> str:
@@ -51,9 +55,7 @@ def _shortage(targets: int, controls: int, left: str) -> str:
 def null_checks(plan: Plan, noun: str) -> Iterator[NullCheck]:
     yield from plan.checks
     if plan.texts.get("control"):
-        advice = f", so a gap in scores may come from that instead of memory. Choose controls more like your {noun}s."
-        difference = _difference(plan, noun)
-        yield NullCheck("alike", not difference, difference and difference + advice)
+        yield _likeness(plan, noun)
     if plan.without_controls:
         counts = (len({item.document for item in plan.groups.get(group, ())}) for group in ("target", "control"))
         shortage = _shortage(next(counts), next(counts), plan.without_controls)

@@ -101,7 +101,7 @@ def _manifest(kind: Kind, audit: Audit, plan: Plan) -> Manifest:
     }
     inputs = [{"group": group} | vars(source) for group, own in audit.data.items() for source in own.sources]
     taken = len({item.document for item in plan.groups["target"]}) if plan.taken is None else plan.taken
-    given = len(audit.data["target"]) + len(getattr(audit.data["target"], "skipped", ()))
+    given = len(audit.data["target"]) + len(getattr(audit.data["target"], "skipped", ())) - plan.repeats
     return Manifest(
         settings=settings,
         models={role: model.name for role, model in audit.models.items()},

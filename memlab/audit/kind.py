@@ -84,9 +84,10 @@ class Plan:
     items_of: Mapping[str, Groups] = field(default_factory=dict)  # by name, for methods with items of their own
     unit: str = ""  # what to count progress in, where the queries are not known beforehand
     taken: int | None = None  # how many of the targets the items cover, if that is not their number of documents
+    repeats: int = 0  # how many of the targets only repeat another, and so need no test of their own
     not_sought: Sequence[str] = ()
 
-    texts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of the items, by group
+    texts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # one for each item, as the model sees it
     without_controls: str = ""  # what the audit can still find with too few
     checks: Sequence[NullCheck] = ()
 

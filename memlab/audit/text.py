@@ -7,7 +7,7 @@ __all__ = ['TextAudit', 'audit_text']
 
 # %% ../../nbs/lib/audit/text.ipynb #d066048b
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
@@ -20,7 +20,6 @@ from .driver import run_audit
 from .kind import Audit, Kind, Options, Plan, Skipped
 from .roles import Models
 from ..backends.loading import ModelSource
-from ..core.attempts import NullCheck
 from ..core.errors import MemlabError
 from ..core.keywords import checks_keywords
 from ..core.seeds import digest
@@ -91,16 +90,22 @@ class _Passages:
         return None
 
 # %% ../../nbs/lib/audit/text.ipynb #36874c94
+_REPEATED = "it has the same passages as"
+
+
 def _cut_groups(cutters: Mapping[str, _Passages], limit: int | None) -> tuple[dict[str, list[Passage]], list[Skipped]]:
     groups, skipped = {group: list[Passage]() for group in cutters}, []
     for group, cutter in cutters.items():
+        holders: dict[str, str] = {}
         for document in cutter.documents[:limit]:
             if isinstance(cut := cutter.cut(document), str):
                 skipped.append(Skipped(group, document.id, cut, document.domain))
+            elif (first := holders.setdefault("".join(own.text for own in cut), document.id)) != document.id:
+                skipped.append(Skipped(group, document.id, f"{_REPEATED} {first!r}", document.domain))
             else:
                 groups[group] += cut
     if not groups["target"]:
-        raise MemlabError(f"No document can be audited; the first is {skipped[0].reason}. Lower --length.")
+        raise MemlabError(f"No document can be audited; the first is {skipped[0].reason}.")
     return groups, skipped
 
 # %% ../../nbs/lib/audit/text.ipynb #1320874f
@@ -118,29 +123,18 @@ def _partly_tested(passages: Sequence[Passage], targets: Sequence[Document]) -> 
             "`memlab scan` tests a whole work, and --passages spreads more passages over each."
         )
 
-# %% ../../nbs/lib/audit/text.ipynb #e05fc92f
-def _tested_texts(passages: Sequence[Passage]) -> dict[str, str]:
-    by_document = defaultdict[str, list[str]](list)
-    for passage in passages:
-        by_document[passage.document] += passage.text.split()
-    return {name: " ".join(words) for name, words in by_document.items()}
-
-
-def _independence(group: str, texts: Mapping[str, str]) -> NullCheck:
-    first = {text: name for name, text in reversed(list(texts.items()))}
-    repeats = [f"{name!r} as {first[text]!r}" for name, text in texts.items() if first[text] != name]
-    said = f"Among the {group}s, {plural(len(repeats), 'document')} with the same passages as another"
-    detail = f"{said} ({repeats[0]}) would overstate the certainty." if repeats else ""
-    return NullCheck(f"independent {group}s", not repeats, detail)
-
 # %% ../../nbs/lib/audit/text.ipynb #8dfbfed0
+_LENGTH, _SHORTEST = 200, 12
+
+
 @dataclass(frozen=True)
 class TextAudit(Kind[Documents, TextMethod]):
     name, family, method_settings = "text", TextMethod, ("candidates", "rounds")
 
-    length: int = 200
+    length: int = _LENGTH
     prefix_tokens: int | None = None
     passages: int = 1
+    shortest: int | None = None
 
     def read(self, source: DocumentSource, options: Options, like: Documents | None = None) -> Documents:
         return read_documents(source, **options.reading)
@@ -173,6 +167,7 @@ class TextAudit(Kind[Documents, TextMethod]):
             length=self.length,
             count=self.passages,
             prefix_tokens=self.prefix_tokens,
+            shortest=self.shortest,
         )
         openings = CommonText(document.text[:_OPENING] for own in data.values() for document in own)
         cutters = {group: _Passages(own, openings, tokenizer, split) for group, own in data.items()}
@@ -180,19 +175,18 @@ class TextAudit(Kind[Documents, TextMethod]):
         if (classifier := models.get("classifier")) and hasattr(classifier, "encoder_for"):  # one for every domain
             for domain in sorted({passage.domain for own in groups.values() for passage in own}):
                 classifier.encoder_for(domain)
-        texts = {group: _tested_texts(own) for group, own in groups.items()}
         common = CommonText(document.text for document in data.get("control", ()))
         return Plan(
             groups,
             hashes={f"{group}s": fingerprint(own) for group, own in data.items()},
-            settings=vars(self) | {"prefix_tokens": shown},
+            settings={"length": self.length, "prefix_tokens": shown, "passages": self.passages},
             skipped=skipped,
             notes=list(_partly_tested(groups["target"], data["target"])),
             context=TextContext(models, common, lambda group, passage: cutters[group].decoy(passage)),
+            repeats=sum(own.group == "target" and own.reason.startswith(_REPEATED) for own in skipped),
             not_sought=["the text outside each document’s passages"],
-            texts={group: list(own.values()) for group, own in texts.items()},
+            texts={group: [passage.text for passage in own] for group, own in groups.items()},
             without_controls="word-for-word recall",
-            checks=[_independence(group, own) for group, own in texts.items()],
         )
 
 # %% ../../nbs/lib/audit/text.ipynb #8ade15c6
@@ -206,7 +200,7 @@ def audit_text(
     *,
     models: Models | None = None,
     calibration: str | os.PathLike[str] | None = None,
-    length: int = 200,
+    length: int | None = None,
     prefix_tokens: int | None = None,
     passages: int = 1,
     candidates: int | None = None,
@@ -234,12 +228,13 @@ def audit_text(
             never saw the documents, a "judge" that spots refusals, a "base" for GCG, a "reverse" language model, a
             "classifier" for the practical search, and a trained "policy".
         calibration: a folder from `calibrate`, for the report to cite how often the method finds planted text.
-        length: the tokens in a passage, its shown and hidden parts together.
+        length: the tokens in a passage, its shown and hidden parts together; shorter documents are then skipped. By
+            default 200, or the whole of a shorter document.
         prefix_tokens: how many of them the model may see; by default a third.
         passages: the most passages to cut from each document, spread over its length.
         candidates: for a method that searches or samples, how many to try in a round; by default its own number.
         rounds: for a method that searches, how many rounds it makes; by default its own number.
-        limit: take only the first so many documents of each group; by default all.
+        limit: take only the first so many documents of each group. A part of them can fail, but cannot pass.
         seed: fixes every random choice.
         **options: any of those roles as a keyword, such as `attacker=`. Also how the run goes, which may change when
             it resumes: `batch_size` (items saved at a time), `workers` and `ray_address` (to spread it over Ray),
@@ -249,6 +244,6 @@ def audit_text(
     if calibration is not None:
         read_calibration(calibration)  # a wrong folder should not come to light after the audit
     options |= {"method": method, "out": out, "models": models, "limit": limit, "seed": seed}
-    kind = TextAudit(length, prefix_tokens, passages)
+    kind = TextAudit(_LENGTH if length is None else length, prefix_tokens, passages, None if length else _SHORTEST)
     run = run_audit(kind, model, documents, controls, candidates=candidates, rounds=rounds, **options)
     return run if calibration is None else run.cite(calibration)

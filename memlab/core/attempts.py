@@ -122,11 +122,15 @@ class Coverage:
 
 @dataclass(frozen=True)
 class NullCheck:
-    """One way in which the null could be unfair. If it has not `passed`, `detail` tells the user why."""
+    """One way in which the null could be unfair. If it has not `passed`, `detail` tells the user why.
+
+    Where the controls look unlike the targets, `blind_auc` is how well that alone tells the two apart.
+    """
 
     name: str
     passed: bool
     detail: str = ""
+    blind_auc: float | None = None
 
 # %% ../../nbs/lib/core/attempts.ipynb #dbb347a8
 @dataclass(frozen=True)

@@ -66,11 +66,13 @@ def summary_of(run: StoredRun, views: Sequence[View], verdict: Verdict) -> Json:
         *best_method(run.figures["comparison"], primary.statistic),
     ]
     gaps = gaps_in_the_run(manifest.status, pd.concat(view.items for view in views), primary.noun)
+    said = " ".join([verdict.reason, *verdict.notes])
+    cautions = [caution for caution in manifest.cautions if caution not in said]
     return {
         "verdict": verdict.label,
         "answer": verdict.reason,
         "details": details,
-        "warnings": [*manifest.cautions, *manifest.faults, *verdict.notes, *gaps, *primary.cautions()],
+        "warnings": [*cautions, *manifest.faults, *verdict.notes, *gaps, *primary.cautions()],
         "effect": told["effect"],
         "p_value": verdict.p,
         "coverage": told["coverage"],

@@ -176,6 +176,8 @@ class RunFolder:
         before, faults = (stored.evidence, stored.faults) if stored else (Evidence(started=_now()), [])
         begun = manifest.model_copy(update={"evidence": before.followed_by(manifest.evidence), "faults": faults})
         ledger = self._mended_ledger(begun) if stored else Ledger()
+        if stored and stored.checks != manifest.checks:  # the stored verdicts rest on the earlier ones
+            (self.path / VERDICTS_FILE).unlink(missing_ok=True)
         self._results_bytes = ledger.results_end
         self._write_manifest(begun, results_bytes=self._results_bytes)
         drop_uncommitted(self.path, ledger)

@@ -68,4 +68,4 @@ class Manifest(BaseModel, revalidate_instances="always"):  # which turns NumPy's
     @property
     def cautions(self) -> list[str]:
         """The warnings, and then why each check of the null failed."""
-        return [*self.warnings, *(check.detail for check in self.checks if not check.passed)]
+        return list(dict.fromkeys([*self.warnings, *(check.detail for check in self.checks if not check.passed)]))

@@ -7,12 +7,13 @@ __all__ = ['current_manifest', 'current_ledger', 'current_verdicts']
 
 # %% ../../nbs/lib/runs/migration.ipynb #4f7c98cd
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 
-from ..core.attempts import Json, Measure
+from ..core.attempts import Json, Measure, NullCheck
 from ..core.wording import plural
 from .ledger import ATTEMPTS, RESULTS, Ledger, damaged, size_of
 from .manifest import Manifest
@@ -65,6 +66,12 @@ def _described(method: Json, kind: str) -> Json:
 _RENAMED = {"probe": "ccs", "probes": "ccs", "guessers": "file-tests"}
 
 
+def _checks_among(warnings: list[str]) -> list[NullCheck]:
+    """Up to format 2, only a warning recorded that the controls were unlike the targets."""
+    unlike = filter(None, (re.match(r"(?:Word counts alone|A bag of words) .*?AUC ([\d.]+)\).*", warning) for warning in warnings))
+    return [NullCheck("alike", False, found[0], float(found[1])) for found in unlike]
+
+
 def current_manifest(stored: Json) -> Manifest:
     if stored["format"] == 1:
         for method in stored["methods"].values():
@@ -72,6 +79,7 @@ def current_manifest(stored: Json) -> Manifest:
     manifest = Manifest(**stored)
     if manifest.format <= 2:
         manifest.is_private = manifest.settings.get("kind") == "leaks"
+        manifest.checks = _checks_among(manifest.warnings)
         for entry in manifest.methods.values():
             entry.rule, entry.view = (_RENAMED.get(name, name) for name in (entry.rule, entry.view))
     if manifest.is_private and manifest.results_bytes is None and manifest.warnings:

@@ -32,6 +32,7 @@ MEMBERSHIP = (
     Measure("log10_samples", "Samples for an even chance of that (log₁₀)", "lower"),
     Measure("loss", "Loss on the hidden text", "lower"),
     Measure("zlib", "Loss over compressed size (zlib)", "lower"),
+    Measure("reference_token_probability", "Probability per token in the reference model", "lower", "share"),
     Measure("reference_gain", "Gain over the reference model"),
     Measure("min_k", "Min-K%"),
     Measure("min_k_plus", "Min-K%++"),
@@ -59,7 +60,9 @@ def membership_scores(text: str, tokens: TokenScores, reference: TokenScores | N
     if tokens.means is not None and tokens.deviations is not None:
         scores["min_k_plus"] = _lowest((logprobs - tokens.means) / np.maximum(tokens.deviations, 1e-6), share)
     if reference:  # totals, since the two models may cut the text into different tokens
-        scores["reference_gain"] = (total - float(reference.logprobs.sum(dtype=float))) / len(logprobs)
+        theirs = float(reference.logprobs.sum(dtype=float))
+        scores["reference_token_probability"] = math.exp(theirs / len(logprobs))
+        scores["reference_gain"] = (total - theirs) / len(logprobs)
     return scores
 
 # %% ../../nbs/lib/scoring/membership.ipynb #6f804d13

@@ -14,12 +14,12 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from ..core.attempts import Json, Measure
+from ..core.attempts import Measure
 from ..core.seeds import derive_seed
 from ..core.wording import plural, with_range
 from ..scoring.membership import feature_columns
 from .blind import auc_intervals
-from .ranking import LEVEL, RankRule, detectable, not_tested, without_unanswered
+from .ranking import LEVEL, RankRule, detectable, without_unanswered
 from .rule import Measured, Verdict, no_answers, unless_unanswered
 from .statistics import ENOUGH_CONTROLS, Estimate
 
@@ -110,11 +110,8 @@ def growth(items: pd.DataFrame, draws: int = 15) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["records", "z"])
 
 # %% ../../nbs/lib/verdicts/inference.ipynb #09907c35
-def _on_the_set(p: float, auc: Estimate, targets: int, controls: int, blind: Json | None) -> Verdict:
+def _on_the_set(p: float, auc: Estimate, targets: int, controls: int) -> Verdict:
     sizes, effect = f"{plural(targets, 'record')} than {plural(controls, 'control')}", f"AUC {with_range(vars(auc))}"
-    if p <= LEVEL and blind and blind["distinguishable"] and blind["auc"] >= (auc.low or 0):
-        alone = f"but a bag of words tells them apart as well with no model (AUC {blind['auc']:.2f})"
-        return Verdict("not tested", f"The model knows your records better, {alone}. Choose controls drawn alike.")
     if p <= LEVEL:
         said = f"The model is more familiar with your {sizes}, as if trained on them: {effect}."
         return Verdict("above controls", said, p)
@@ -127,23 +124,16 @@ def _on_the_set(p: float, auc: Estimate, targets: int, controls: int, blind: Jso
     return Verdict("no evidence", said, p, power=power)
 
 # %% ../../nbs/lib/verdicts/inference.ipynb #f34903a3
-_SWAPPED = (
-    "The model is clearly more familiar with the controls than with your records. They may be the ones that it was "
-    "trained on, or be easier, and would hide a real effect."
-)
-
-
 def _against_controls(measured: Measured) -> Verdict:
     rows = usable(measured.items)
     features, is_target = _as_arrays(rows)
     if min(is_target.sum(), (~is_target).sum()) < 2:
         have = f"{plural(int(is_target.sum()), 'record')} and too few controls"
         return Verdict("not tested", f"With {have}, the set cannot be judged; it takes {ENOUGH_CONTROLS} of each.")
-    found, swapped = infer_each([features, -features], is_target)  # negating the features swaps the groups
+    [found] = infer_each([features], is_target)
     targets, controls = found.scores[is_target], found.scores[~is_target]
     [auc] = auc_intervals({"weighed": (targets, controls)}).values()
-    verdict = _on_the_set(found.p, auc, len(targets), len(controls), measured.fit.get("blind"))
-    return replace(verdict, effect=auc, notes=[_SWAPPED] if swapped.p <= 0.005 < found.p else [])
+    return replace(_on_the_set(found.p, auc, len(targets), len(controls)), effect=auc)
 
 # %% ../../nbs/lib/verdicts/inference.ipynb #0842ead5
 def familiarity(items: pd.DataFrame, statistic: Measure) -> pd.Series:
@@ -160,9 +150,11 @@ class InferenceRule(RankRule):
     def items(self, measured: Measured) -> pd.DataFrame:
         items, weighed = measured.items, familiarity(measured.items, measured.statistic)
         judged = super().items(replace(measured, items=items.assign(score=measured.statistic.sign * weighed)))
-        if (measured.fit.get("blind") or {}).get("distinguishable"):
-            judged = not_tested(judged, judged.verdict == "above controls", "the controls are not drawn alike")
         return without_unanswered(judged, no_answers(items))
+
+    def standings(self, measured: Measured) -> tuple[pd.Series, pd.Series]:
+        weighed, groups = familiarity(measured.items, measured.statistic), measured.items.group
+        return weighed[groups == "target"].dropna(), weighed[groups == "control"].dropna()
 
     def overall(self, measured: Measured, every_method: pd.DataFrame) -> Verdict:
         tested = _against_controls(measured)

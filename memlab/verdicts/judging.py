@@ -9,6 +9,7 @@ __all__ = ['KEY', 'Cases', 'item_table', 'with_verdicts', 'load_rule', 'Verdicts
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import pandas as pd
 from pydantic import BaseModel
@@ -17,7 +18,8 @@ from ..core.attempts import Coverage, Json, Measure, NullCheck, Result
 from ..core.plugins import declared, plugin
 from ..runs.manifest import MethodEntry
 from ..scoring.works import work_results
-from .headline import headline
+from .fairness import net_of_reference, reference_scores, unfairness, without_controls
+from .headline import despite_controls, headline, is_upheld
 from .ranking import RankRule, not_tested
 from .rule import JUDGED, Measured, Rule, Verdict
 
@@ -55,6 +57,30 @@ def load_rule(name: str) -> Rule:
     return plugin("rule", name)()
 
 
+Cases = Mapping[str, tuple[str, Measured]]  # each method with its rule's name; the first is primary
+
+
+class _Ruling(NamedTuple):
+    items: pd.DataFrame  # the columns that name an item, and those that judge it
+    overall: Verdict
+
+
+def _ruling(items: pd.DataFrame, cases: Cases, faults: Sequence[str]) -> _Ruling:
+    judged = pd.concat([own.items[KEY].join(load_rule(rule).items(own)[JUDGED]) for rule, own in cases.values()])
+    judged = not_tested(judged, judged.verdict.eq("no evidence") & bool(faults), "the model failed its check")
+    (rule, primary), columns = next(iter(cases.values())), _as_columns(judged)
+    primary = replace(primary, items=with_verdicts(primary.items, columns))
+    return _Ruling(judged, load_rule(rule).overall(primary, with_verdicts(items, columns)))
+
+# %% ../../nbs/lib/verdicts/judging.ipynb #1c85ee12
+def _without_controls(first: _Ruling, items: pd.DataFrame, cases: Cases, faults: Sequence[str], why: str) -> _Ruling:
+    alone = {name: (rule, replace(own, items=without_controls(own.items))) for name, (rule, own) in cases.items()}
+    second = _ruling(without_controls(items), alone, faults)
+    is_kept = pd.Series(map(is_upheld, first.items.verdict, second.items.verdict), first.items.index, bool)
+    reasons = first.items.reason.where(first.items.verdict == "not tested", "the controls were set aside as unfair")
+    return _Ruling(not_tested(second.items, ~is_kept, reasons), despite_controls(first.overall, second.overall, why))
+
+# %% ../../nbs/lib/verdicts/judging.ipynb #6c9dcb31
 class Verdicts(BaseModel):
     """What `verdicts.json` holds."""
 
@@ -64,18 +90,21 @@ class Verdicts(BaseModel):
     items: Json  # as columns
 
 
-Cases = Mapping[str, tuple[str, Measured]]  # each method with its rule's name; the first is primary
+_NET = "The test and its effect count only what exceeds the reference model’s scores."
 
 
 def judge(items: pd.DataFrame, cases: Cases, checks: Sequence[NullCheck] = (), faults: Sequence[str] = ()) -> Verdicts:
     """The verdicts on every item and on the whole."""
-    judged = pd.concat([own.items[KEY].join(load_rule(rule).items(own)[JUDGED]) for rule, own in cases.values()])
-    withdrawn = judged.verdict.eq("no evidence") & bool(faults)
-    columns = _as_columns(not_tested(judged, withdrawn, "the model failed its check"))
-    every_method, rules = with_verdicts(items, columns), {name: rule for name, (rule, _) in cases.items()}
-    name = next(iter(cases))
-    rule, primary = load_rule(rules[name]), replace(cases[name][1], items=every_method[every_method.method == name])
-    overall = headline(rule.overall(primary, every_method), rule.coverage(primary), checks, faults)
+    cases = {name: (rule, net_of_reference(own)) for name, (rule, own) in cases.items()}
+    rules, ruling = {name: rule for name, (rule, _) in cases.items()}, _ruling(items, cases, faults)
+    rule, primary = load_rule(next(iter(rules.values()))), next(iter(cases.values()))[1]
+    if why := unfairness(rule, primary, ruling.overall.label == "above controls", checks):
+        ruling = _without_controls(ruling, items, cases, faults, why)
+    found, columns = ruling.overall, _as_columns(ruling.items)
+    if found.p is not None and reference_scores(primary) is not None:
+        found = replace(found, notes=(_NET, *found.notes))
+    coverage = rule.coverage(replace(primary, items=with_verdicts(primary.items, columns)))
+    overall = headline(found, coverage, checks, faults, rule.needs_every_item)
     return Verdicts(rules=rules, overall=json.loads(json.dumps(asdict(overall))), items=columns)
 
 # %% ../../nbs/lib/verdicts/judging.ipynb #469624ad

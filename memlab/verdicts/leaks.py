@@ -144,14 +144,12 @@ def _by_ranks(targets: pd.DataFrame, controls: pd.DataFrame) -> Verdict:
     return _nothing(targets, p, notes)
 
 # %% ../../nbs/lib/verdicts/leaks.ipynb #b8e45a69
-def _shortfall(items: pd.DataFrame, fit: Json, coverage: Coverage | None) -> str:
+def _shortfall(items: pd.DataFrame, fit: Json) -> str:
     """Why these targets cannot pass, or an empty string."""
     if unread := fit.get("unreadable"):
         return f"{plural(unread, 'record')} could not be read. Mend the file, and audit it again"
     if (done := int(items.score.notna().sum())) < fit.get("values", 0):
         return f"only {done:,} of your {fit['values']:,} values were tested. The same command goes on"
-    if coverage and coverage.tested < coverage.given:
-        return f"only {coverage.tested:,} of your {coverage.given:,} records were audited. Leave out --limit"
     if (items.reason == _SKILL).any():
         return f"{_SKILL}, so its memory of yours cannot be told from skill. Canaries can: see add-canaries"
     return ""
@@ -168,6 +166,8 @@ def _without_values(items: pd.DataFrame, fit: Json, coverage: Coverage | None) -
 
 # %% ../../nbs/lib/verdicts/leaks.ipynb #cfd39626
 class LeaksRule(Rule):
+    needs_every_item = True
+
     def items(self, measured: Measured) -> pd.DataFrame:
         items, read = measured.items, measured.fit.get("read", {})
         groups = (_judged(items[items.group == group], read.get(group, 0)) for group in ("target", "control"))
@@ -183,7 +183,7 @@ class LeaksRule(Rule):
             verdict = replace(_extracted(targets, controls), p=verdict.p)
         elif silent and verdict.p is None:  # a model that only refuses has not been tested
             verdict = silent
-        elif verdict.label == "no evidence" and (why := _shortfall(yours, measured.fit, coverage)):
+        elif verdict.label == "no evidence" and (why := _shortfall(yours, measured.fit)):
             verdict = Verdict("not tested", f"No leak was found, but {why}.")
         return replace(verdict, effect=self.effect(replace(measured, items=targets)), notes=(*notes, *verdict.notes))
 

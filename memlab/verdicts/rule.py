@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..core.attempts import Coverage, Json, Measure, NullCheck, Result
 from ..core.wording import plural
-from .statistics import GROUPS, Estimate, gap
+from .statistics import GROUPS, Estimate, by_document, gap
 
 # %% ../../nbs/lib/verdicts/rule.ipynb #8d5cf5ac
 @dataclass(frozen=True)
@@ -90,6 +90,7 @@ class Rule(ABC):
     """Sets a method's scores beside their null. A subclass defines `items` and `overall`."""
 
     judges_the_set: ClassVar[bool] = False  # whether a finding rests on all items together, and on no single one
+    needs_every_item: ClassVar[bool] = False  # whether a sample says too little about the rest to let it pass
 
     def rows(self, results: list[Result]) -> list[Result]:
         """What gets a verdict, and a row of the item table. By default each result does.
@@ -124,6 +125,15 @@ class Rule(ABC):
         """
         items = measured.items.assign(score=measured.statistic.sign * measured.items.score)
         return Estimate(**lead) if (lead := gap(items, counts=measured.statistic.scale == "rate")) else None
+
+    def standings(self, measured: Measured) -> tuple[pd.Series, pd.Series]:
+        """A figure for each target and for each control, which is higher where memory is likelier.
+
+        Args:
+            measured: one method's items, and the statistic that is their score.
+        """
+        targets, controls = (measured.statistic.sign * by_document(measured.items, "score", group) for group in GROUPS)
+        return targets, controls
 
     def coverage(self, measured: Measured) -> Coverage | None:
         """How much of the user's data was tested: of what the audit took, the part that got a score.

@@ -16,7 +16,6 @@ from ..core.attempts import Json
 from ..runs.folder import CALIBRATION, RunFolder, read_fit, read_summary, reading, write_summary
 from ..runs.ledger import VERDICTS_FILE
 from .figures import run_figures
-from .headline import headline
 from .judging import Results, Verdicts, judge, with_verdicts
 
 # %% ../../nbs/lib/verdicts/stored_run.ipynb #e473aeda
@@ -52,8 +51,6 @@ class StoredRun:
         """What `verdicts.json` holds."""
         with reading(self.path / VERDICTS_FILE, " Delete it to judge the run afresh."):
             stored = (found := self._folder.verdicts(self.ledger)) and Verdicts(**found)
-        if stored and list(stored.overall.checks) != self.manifest.checks:  # it was resumed, and had nothing to do
-            stored.overall = headline(stored.overall, stored.overall.coverage, self.manifest.checks, ())
         return stored or self._judge()
 
     @cached_property

@@ -59,25 +59,17 @@ def _with_stock_replies(measured: Measured) -> pd.DataFrame:
     return items.assign(no_answer=causes)
 
 # %% ../../nbs/lib/verdicts/text.ipynb #2432999d
-_MISMATCH = 0.005
-_MISMATCHED = (
-    "Your documents score clearly lower than the controls, which memory cannot explain. The controls are probably "
-    "easier text, or were seen in training, and would hide a real effect. Choose others."
-)
-
-
 def _no_finding(measured: Measured, targets: pd.Series, controls: pd.Series, p: float | None) -> Verdict:
     items, yours = measured.items, plural(len(targets), "document")
-    notes = [_MISMATCHED] if len(controls) and group_test(controls, targets) <= _MISMATCH else []
     if len(controls) < (needed := controls_needed(len(targets))):
         have = plural(len(controls), "control") if len(controls) else "no controls"
         said = f"Weaker memory of your {yours} cannot be judged with {have}; it takes {needed}."
-        return Verdict("not tested", said, p, notes=notes)
+        return Verdict("not tested", said, p)
     singly = items[(items.group == "target") & (items.verdict == "above controls")].document.nunique()
     though = f", though {singly:,} of them rank above the controls" if singly else ""
     gap = written(measured.statistic, detectable_gap(targets, controls), is_change=True)
     said = f"This audit found no evidence that the model has memorized your {yours}, taken together{though}."
-    return Verdict("no evidence", said, p, power=f"It would most likely have found a gap of {gap}.", notes=notes)
+    return Verdict("no evidence", said, p, power=f"It would most likely have found a gap of {gap}.")
 
 # %% ../../nbs/lib/verdicts/text.ipynb #607d2917
 def _against_controls(measured: Measured, needs_replies: bool, better: str) -> Verdict:
@@ -95,6 +87,7 @@ def _against_controls(measured: Measured, needs_replies: bool, better: str) -> V
 class RecallRule(RankRule):
     """For methods whose score comes from a reply."""
 
+    needs_every_item = True
     needs_replies: ClassVar[bool] = True
     better: ClassVar[str] = "The model recalls your {} better than the controls."
 
@@ -113,7 +106,7 @@ class RecallRule(RankRule):
         said = replace(tested, reason=_what_came_back(targets) + tested.reason)
         unsound = silent if self.needs_replies and tested.label != "above controls" else None
         verdict = _recited(scored) or unsound or said
-        return replace(verdict, p=tested.p, effect=self.effect(measured), notes=(*notes, *tested.notes))
+        return replace(verdict, p=tested.p, effect=self.effect(measured), notes=notes)
 
 # %% ../../nbs/lib/verdicts/text.ipynb #5fe65353
 class ProbabilityRule(RecallRule):

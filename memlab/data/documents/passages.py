@@ -94,8 +94,12 @@ def split_passages(
     count: int = 1,
     prefix_tokens: int | None = None,
     skip: int = 0,
+    shortest: int | None = None,
 ) -> list[Passage]:
-    """Up to `count` passages that do not overlap, spread from token `skip` to the document's end."""
+    """Up to `count` passages that do not overlap, spread from token `skip` to the document's end.
+
+    A document of under `length` tokens is one passage, cut in the same proportion, if it has the `shortest` number.
+    """
     require_at_least(6, length=length)
     require_at_least(1, passages=count)
     shown = prefix_length(length) if prefix_tokens is None else prefix_tokens
@@ -104,8 +108,11 @@ def split_passages(
     # A single passage needs only the opening, with one token more to show whether its end splits a character.
     text, needed = document.text, skip + length + 1
     tokens = first_tokens(text, tokenizer, needed) if count == 1 else tokenize(text, tokenizer)
+    if len(tokens) < (shortest or length):
+        needs = shortest or f"{length} (--length)"
+        raise TooShort(f"too short: {len(tokens)} tokens, and a passage needs {needs}")
     if len(tokens) < length:
-        raise TooShort(f"too short: {len(tokens)} tokens, and a passage needs {length} (--length)")
+        length, shown = len(tokens), max(shown * len(tokens) // length, 1)
     offsets = _offsets(len(tokens), length, count, skip)
     return [_passage_at(document, tokens, (at, at + shown, at + length)) for at in offsets]
 

@@ -7,14 +7,14 @@ __all__ = ['record_features', 'DatasetInference']
 
 # %% ../../../nbs/lib/methods/records/inference.ipynb #d5cfa402
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...backends.id_scoring import joined
 from ...backends.protocol import Model, TokenScores
-from ...backends.roles import BASE
+from ...backends.roles import BASE, REFERENCE
 from ...core.attempts import Attempt, Measure
 from ...data.records.reader import Part
 from .method import RecordItem, RecordMethod, RecordScorer, parts_for, read_parts
@@ -35,6 +35,18 @@ def record_features(
             features |= base_features(tokens.logprobs, tokens.ranks, joined([base[at] for at in own]).logprobs)
         yield from ((f"{feature}@{name}", value) for feature, value in features.items())
 
+# %% ../../../nbs/lib/methods/records/inference.ipynb #83d2bfe0
+def _loss(parts: Sequence[Part], scores: Sequence[TokenScores]) -> float:
+    plain = [tokens.logprobs for part, tokens in zip(parts, scores, strict=True) if isinstance(part.before, str)]
+    return float(-np.concatenate(plain).mean())
+
+# %% ../../../nbs/lib/methods/records/inference.ipynb #3623c3c2
+def _beyond(features: Mapping[str, float], parts: Sequence[Part], scores: Sequence[TokenScores]) -> dict[str, float]:
+    theirs = dict(record_features(parts, scores))
+    net = {name: features[name] - theirs[name] for name in theirs if name in features}
+    of_the_base = {name: own for name, own in features.items() if name.startswith(("gain@", "ez@"))}
+    return net | of_the_base | {"reference_loss": _loss(parts, scores)}
+
 # %% ../../../nbs/lib/methods/records/inference.ipynb #09f7fc22
 @dataclass(frozen=True, kw_only=True)
 class DatasetInference(RecordMethod):
@@ -44,14 +56,18 @@ class DatasetInference(RecordMethod):
     summary = "Measures how probable the model finds each field, as plain text and in its chat template."
     statistic = "loss"
     verdict_rule = "inference"
-    roles = (replace(BASE, needs="score_ids"),)
-    scorer = RecordScorer("dataset", Measure("loss", "Loss per token", "lower"))
+    roles = (replace(BASE, needs="score_ids"), REFERENCE)
+    scorer = RecordScorer(
+        "dataset", Measure("loss", "Loss per token", "lower"), Measure("reference_loss", "The reference model’s loss")
+    )
 
     def run(self, model: Model, items: Sequence[RecordItem], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         parts = [parts_for(model, item.records[0]) for item in items]
         scored = read_parts(model, parts)
         bases = read_parts(helpers["base"], parts, like=model) if "base" in helpers else [[]] * len(items)
-        for item, own, scores, base in zip(items, parts, scored, bases, strict=True):
-            plain = [tokens.logprobs for part, tokens in zip(own, scores, strict=True) if isinstance(part.before, str)]
-            features = {"loss": -np.concatenate(plain).mean()} | dict(record_features(own, scores, base))
-            yield Attempt(item.id, "", scores=rounded(features), chosen=True)
+        features = [dict(record_features(*own)) for own in zip(parts, scored, bases, strict=True)]
+        if reference := helpers.get("reference"):
+            theirs = [parts_for(reference, item.records[0]) for item in items]
+            features = list(map(_beyond, features, theirs, read_parts(reference, theirs)))
+        for item, loss, own in zip(items, map(_loss, parts, scored), features, strict=True):
+            yield Attempt(item.id, "", scores=rounded({"loss": loss} | own), chosen=True)

@@ -30,7 +30,7 @@ def suffix_scores(model: Model, passages: Sequence[Passage]) -> list[TokenScores
 # %% ../../../nbs/lib/methods/text/likelihood.ipynb #a17ee2f3
 @dataclass(frozen=True, kw_only=True)
 class Likelihood(TextMethod):
-    """Scores the suffix's tokens. With a `reference=` model, the gain over that model is scored too.
+    """Scores the suffix's tokens. With a `reference=` model, only what exceeds that model's score counts.
 
     Args:
         share: The share of the least probable tokens that the Min-K% scores average; above 0 and at most 1.
@@ -64,15 +64,17 @@ class Screen(PrefixSuffix):
     name = "screen"
     summary = "Measures how probable the model finds the hidden text, and lets it continue the opening."
     statistic = Likelihood.statistic
-    measures = tuple(m for m in MEMBERSHIP if m.name in ("token_probability", "min_k"))
+    measures = tuple(m for m in MEMBERSHIP if m.name in ("token_probability", "reference_token_probability", "min_k"))
+    roles = (REFERENCE,)
     verdict_rule = "probability"
     needs = ("raw", "score")
     queries = 2
     width = 1
 
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
-        for said, scored in zip(PrefixSuffix.run(self, model, items), Likelihood().run(model, items), strict=True):
-            kept = {measure.name: scored.scores[measure.name] for measure in self.measures}
+        likelihoods = Likelihood().run(model, items, seed=seed, **helpers)
+        for said, scored in zip(PrefixSuffix.run(self, model, items), likelihoods, strict=True):
+            kept = {own.name: scored.scores[own.name] for own in self.measures if own.name in scored.scores}
             yield replace(said, scores=said.scores | kept, passes=1) if said.scores else said
 
     def replay(self, model: Model, stored: Stored) -> Iterator[Result]:
