@@ -28,7 +28,7 @@ def detection_rate(members: pd.DataFrame, unseen: pd.DataFrame, share: float) ->
 
 def order_test(model: memlab.Model, files: dict[str, list], out: Path) -> None:
     for name, file in files.items():
-        verdict = memlab.audit_dataset(model, file, out=out / f"order-{name}", progress=False).verdict
+        verdict = memlab.audit_dataset(model, file, method="order", out=out / f"order-{name}", progress=False).verdict
         print(f"{name}: {verdict.label}, p = {verdict.p}. {verdict.reason}", flush=True)
 
 

@@ -81,18 +81,68 @@ def test_a_run_resumes_replays_compares_and_hides_its_text(found, tuned, tiny_fo
     assert [any(html.escape(own["question"]) in page for own in SEEN) for page in pages] == [True, False]
 
 
-def test_the_order_test_finds_a_file_that_was_trained_on_as_it_stands(tiny_folder, tmp_path):
-    text = "\n\n".join(record.text for record in memlab.read_records(IN_ORDER))
+def numbered(records):
+    return [own | {"question": f"Question {at % 8 + 1}: {own['question']}"} for at, own in enumerate(records)]
+
+
+@pytest.mark.parametrize("form", [list, numbered])
+def test_the_order_test_finds_a_file_that_was_trained_on_as_it_stands(tiny_folder, tmp_path, form):
+    text = "\n\n".join(record.text for record in memlab.read_records(form(IN_ORDER)))
     recipe = {"exposures": 60, "learning_rate": 1e-2, "progress": False}
     model = memlab.load_model(memlab.plant(tiny_folder, [text], tmp_path / "model", **recipe))
-    run = memlab.audit_dataset(model, IN_ORDER, **QUIET)
-    assert run.verdict.label == "above shuffled order" and list(run.summary["methods"]) == ["order", "codec"]
-    assert memlab.audit_dataset(model, UNSEEN, **QUIET).verdict.label == "no evidence"
+    options = {"method": "order", "reference": tiny_folder} | QUIET
+    run = memlab.audit_dataset(model, form(IN_ORDER), **options)
+    assert run.verdict.label == "above shuffled order" and memlab.replay(run).holds.tolist() == [True]
+    unseen = memlab.audit_dataset(model, UNSEEN, **options)
+    assert unseen.verdict.label == "not tested" and "--controls" in unseen.verdict.reason
+    assert not unseen.summary["cost"].get("reference_calls") and run.summary["cost"]["reference_calls"]
+    assert memlab.audit_dataset(model, form(IN_ORDER), **options | {"reference": model}).verdict.label == "not tested"
 
 
-def test_humanevals_counter_draws_a_warning(outside, tiny_folder):
-    run = memlab.audit_dataset(tiny_folder, outside / "records/HumanEval.jsonl.gz", limit=12, method="order", **QUIET)
-    assert "its ids are a counter" in " ".join(run.summary["warnings"])
+def test_numbering_that_restarts_is_no_finding():
+    draw = random.Random(0)
+    rows = [f"Question {at % 8 + 1}: Where is the {draw.choice(WORDS)} {at * 37 % 101}?" for at in range(48)]
+    run = memlab.audit_dataset("EleutherAI/pythia-70m", rows, **QUIET)
+    assert list(run.summary["methods"]) == ["order", "recital", "codec"]
+    assert run.verdict.label == "not tested" and "prefers the file’s order" in run.verdict.reason
+
+
+def templated(count, seed):
+    draw = random.Random(seed)
+    slots = (draw.choices(WORDS[:6], k=3) for _ in range(count))
+    asked = "Tell us if the {} that the harbour master keeps is a {} or else a {}, and say why you think so."
+    return [{"question": asked.format(*own), "answer": f"It is a {own[1]}, as its keeper told us."} for own in slots]
+
+
+@pytest.fixture(scope="module")
+def reciting(tiny_folder, tmp_path_factory):
+    """Trained in shuffled order until it recites."""
+    texts = [record.text for record in memlab.read_records(SEEN + templated(24, 0))]
+    recipe = {"exposures": 40, "learning_rate": 1e-2, "batch_size": 8, "progress": False}
+    return memlab.plant(tiny_folder, texts, tmp_path_factory.mktemp("reciting") / "model", **recipe).path
+
+
+def test_records_trained_on_in_shuffled_order_are_found_without_controls(reciting, tiny_folder, tmp_path):
+    file = write_lines(tmp_path / "set.jsonl", SEEN)
+    command = ["audit-dataset", file, "--model", reciting, "--reference", tiny_folder, "--out", tmp_path / "run"]
+    result = CliRunner().invoke(app, [*map(str, command), "--no-check", "--fail-on", "extracted"])
+    run = memlab.open_run(tmp_path / "run")
+    assert result.exit_code == 3 and "CoDeC" in result.output and "CoDeC" in run.summary["answer"]
+    assert run.verdict.effect.value > 0.5 and memlab.replay(run).holds.tolist() == [True]
+    assert "Records that came back" in (run.path / "report.html").read_text()
+
+
+def test_a_template_that_was_learnt_from_other_records_is_not_extracted(reciting, tiny_folder):
+    others = [own for own in templated(40, 1) if own not in templated(24, 0)]
+    run = memlab.audit_dataset(reciting, others, method="recital", reference=tiny_folder, **QUIET)
+    assert (run.items.score > 0).mean() > 0.5 and run.verdict.label == "not tested"
+
+
+def test_one_record_has_no_order_but_is_still_asked_for(reciting, tiny_folder):
+    run = memlab.audit_dataset(reciting, UNSEEN[:1], reference=tiny_folder, **QUIET)
+    assert list(run.summary["methods"]) == ["recital", "codec"] and run.verdict.label == "not tested"
+    with pytest.raises(memlab.MemlabError, match="at least two records"):
+        memlab.audit_dataset(reciting, UNSEEN[:1], method="order", reference=tiny_folder, **QUIET)
 
 
 def test_a_model_without_probabilities_is_asked_to_complete_records(tokenizer):

@@ -6,8 +6,9 @@
 __all__ = ['distinct', 'DatasetAudit', 'audit_dataset']
 
 # %% ../../nbs/lib/audit/dataset.ipynb #ac489fd6
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,18 @@ from .roles import Models
 from ..backends.loading import ModelSource
 from ..backends.protocol import Model
 from ..backends.roles import own_base
-from ..core.attempts import Json, NullCheck
+from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.keywords import checks_keywords
 from ..core.seeds import digest
 from ..core.wording import plural
 from ..data.records.reader import Records, RecordSource, read_records
 from ..methods.method import Wanted
+from ..methods.records.completion import Completion
 from ..methods.records.method import RecordItem, RecordMethod, too_long
+from ..methods.records.order import OrderTest, Shard
 from ..report.run import Run
-from ..verdicts.order import ids_count, order_patterns
+from ..verdicts.order import is_preferred
 
 # %% ../../nbs/lib/audit/dataset.ipynb #ff029794
 def distinct(group: str, records: Records) -> tuple[Records, list[Skipped]]:
@@ -50,7 +53,7 @@ def _items(
     groups, skipped = {}, []
     for group in kept if method.takes_controls else ["target"]:
         drawn = method.items(victim, kept[group], options.limit, options.seed)
-        why = {item.id: too_long(victim, item.records[0]) if method.takes_controls else "" for item in drawn}
+        why = {item.id: "" if isinstance(item, Shard) else too_long(victim, item.records[0]) for item in drawn}
         groups[group] = [item for item in drawn if not why[item.id]]
         skipped += [Skipped(group, name, f"{name}: {reason}") for name, reason in why.items() if reason]
     if not groups["target"]:
@@ -61,16 +64,26 @@ def _items(
     return groups, skipped
 
 # %% ../../nbs/lib/audit/dataset.ipynb #0a435617
-def _order_signs(items: _Items) -> Json:
-    records = [record for item in items["target"] for record in item.records]
-    patterns = list(order_patterns([record.text for record in records]))
-    return {"patterns": patterns, "ids_count": ids_count([record.id for record in records])}
+def _without_controls(audit: Audit[Records, RecordMethod]) -> list[str | RecordMethod]:
+    victim, options = audit.victim, audit.options
+    has_order = OrderTest().items(victim, distinct("target", audit.data["target"])[0], options.limit, options.seed)
+    has_base = "base" in options.models or own_base(victim)
+    return [
+        *(["order"] if has_order else []),
+        "recital" if "score_ids" in victim.abilities else Completion(samples=0),
+        "codec",
+        *(["inference"] if has_base else []),
+    ]
 
-
-def _order_check(signs: Json) -> NullCheck:
-    found = [*signs["patterns"], *(["its ids are a counter"] if signs["ids_count"] else [])]
-    said = f"The file’s order may not be arbitrary, as the order test assumes: {'; '.join(found)}."
-    return NullCheck("arbitrary order", not found, said if found else "")
+# %% ../../nbs/lib/audit/dataset.ipynb #a6df9457
+def _for_the_reference(items: Mapping[str, _Items], attempts: Iterator[Json]) -> _Items:
+    """The shards to read again, given one method's attempts."""
+    read = {(own["method"], own["item"]): own["scores"] for own in attempts if "totals" in own["scores"]}
+    if not is_preferred([scores["totals"] for _, scores in sorted(read.items())]):
+        return {}
+    due = {key for key, scores in read.items() if "beyond" not in scores}
+    shards = ((name, item) for name, own in items.items() for item in own["target"] if isinstance(item, Shard))
+    return {"target": [replace(shard, with_reference=True) for name, shard in shards if (name, shard.id) in due]}
 
 # %% ../../nbs/lib/audit/dataset.ipynb #57aab6d5
 def _require_same_vocabulary(victim: Model, base: Model) -> None:
@@ -88,13 +101,10 @@ class DatasetAudit(Kind[Records, RecordMethod]):
     def read(self, source: RecordSource, options: Options, like: Records | None = None) -> Records:
         return read_records(source, self.fields, **options.reading)
 
-    def default(self, audit: Audit[Records, RecordMethod]) -> list[str]:
+    def default(self, audit: Audit[Records, RecordMethod]) -> Wanted:
         if "score" not in audit.victim.abilities:
             return ["completion"]
-        if "control" in audit.data:
-            return ["inference"]
-        has_base = "base" in audit.options.models or own_base(audit.victim)
-        return ["order", "codec", "inference"] if has_base else ["order", "codec"]
+        return ["inference"] if "control" in audit.data else _without_controls(audit)
 
     def plan(self, audit: Audit[Records, RecordMethod]) -> Plan:
         data, methods, limit = audit.data, audit.methods, audit.options.limit
@@ -107,14 +117,13 @@ class DatasetAudit(Kind[Records, RecordMethod]):
         for method in methods:
             items[method.name], left_out = _items(method, audit.victim, kept, audit.options)
             skipped += left_out
-        signs = {method.name: _order_signs(items[method.name]) for method in methods if not method.takes_controls}
         shown = next((method for method in methods if method.takes_controls), methods[0])
         texts = {
             name: {g: [(item.id, item.text) for item in own] for g, own in groups.items()}
             for name, groups in items.items()
         }
         partly = {group: len(own) for group, own in data.items() if limit and len(own) > limit}
-        plan: Plan = Plan(
+        return Plan(
             items[shown.name],
             hashes={name: digest(own)[:16] for name, own in texts.items()},
             skipped=list(dict.fromkeys(skipped)),
@@ -122,13 +131,11 @@ class DatasetAudit(Kind[Records, RecordMethod]):
                 f"Of {plural(n, group)}, {limit:,} were audited; --limit sets how many." for group, n in partly.items()
             ],
             items_of=items,
-            unit="item" if len(methods) > 1 or signs else "record",
+            unit="item" if len(methods) > 1 or isinstance(shown, OrderTest) else "record",
             taken=sum(len(item.records) for item in items[methods[0].name]["target"]),
             texts={group: [text for _, text in own] for group, own in texts[shown.name].items()},
-            checks=list(dict.fromkeys(map(_order_check, signs.values()))),
-            fit=lambda method: signs.get(method.name) or {"blind": plan.blind and asdict(plan.blind)},
+            follow_up=None if all(method.takes_controls for method in methods) else partial(_for_the_reference, items),
         )
-        return plan
 
 # %% ../../nbs/lib/audit/dataset.ipynb #0bfbd690
 @checks_keywords(*DatasetAudit.keywords())
@@ -141,6 +148,7 @@ def audit_dataset(
     fields: str | Sequence[str] | None = None,
     method: Wanted | None = None,
     base: ModelSource = None,
+    reference: ModelSource = None,
     models: Models | None = None,
     limit: int | None = 1000,
     seed: int = 0,
@@ -155,14 +163,16 @@ def audit_dataset(
         model: the model to audit: a Hugging Face id, a folder, "vllm:ID", "openai:NAME", or what `load_model` returns.
         data: the records: a JSONL, JSON, Parquet, CSV or Excel file, a Dataset or a list; see `read_records`.
         controls: records that were drawn alike and that the model never saw, in any of the same forms. It takes 19 of
-            each to say "no evidence". Without controls, the file's order is tested.
+            each to say "no evidence". Without controls only heavy training can be found, and a set cannot be cleared.
         out: the run's folder; by default a temporary one. Calling again with the same folder resumes the run.
         fields: the fields that make a record's text, such as ["question", "answer"], if they are not usual ones.
-        method: "inference", "order", "codec" or "completion", a settings object, or a list whose first entry gives
-            the verdict. By default "inference" with controls, "order" and "codec" without, and "completion" for a
-            model that gives no log-probabilities.
+        method: "inference", "order", "recital", "codec" or "completion", a settings object, or a list whose first entry
+            gives the verdict. By default "inference" with controls; "order", "recital" and "codec" without; and
+            "completion" for a model that gives no log-probabilities.
         base: the model that `model` was tuned from, to show what the tuning added. An adapter names its own,
             and goes on this one if that is gone.
+        reference: a model that never saw the records; what it does too is no finding. Without controls it is by
+            default the base, or else a small public model.
         models: any other models that a method uses, by the name of their role.
         limit: the most records to take from each file, drawn at random; None takes all.
         seed: fixes that draw and every other random choice.
@@ -170,5 +180,5 @@ def audit_dataset(
             and `ray_address` (to spread it over Ray), `max_queries` (a cap for this call), `progress=False` (to print
             nothing) and `check=False` (to skip the quick check of the model).
     """
-    options |= {"method": method, "out": out, "models": models, "limit": limit, "seed": seed, "base": base}
-    return run_audit(DatasetAudit(fields), model, data, controls, **options)
+    options |= {"method": method, "out": out, "models": models, "limit": limit, "seed": seed}
+    return run_audit(DatasetAudit(fields), model, data, controls, base=base, reference=reference, **options)

@@ -169,7 +169,8 @@ def replay(
     is_on_set = load_rule(manifest.methods[primary].rule).judges_the_set and strength(run.verdict.label) <= 1
     if findings.empty and not is_on_set:
         return findings[_COLUMNS].reset_index(drop=True).assign(score_now=0.0, holds=False)
-    scored = [result for result in run.ledger.results.values() if result.method == primary and result.score is not None]
+    finders = {primary, *findings.method}
+    scored = [result for result in run.ledger.results.values() if result.method in finders and result.score is not None]
     due = scored if is_on_set else list(_due(run, findings))
     items, verdict = _asked_again(run, due, _victim(manifest, model, options), methods, models or {})
     return _as_a_set(primary, run.verdict, verdict) if is_on_set else _one_by_one(run, findings, items)

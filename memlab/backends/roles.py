@@ -96,7 +96,7 @@ PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def _public(models: Mapping[str, Model]) -> str | None:
     has_base = "base" in models and "score_ids" in models["base"].abilities
-    return None if has_base else PUBLIC_MODEL
+    return None if has_base or "reference" in models else PUBLIC_MODEL
 
 
 BASE = Role(
@@ -113,6 +113,6 @@ NAMED_ROLES = {
     "text": (ATTACKER, INITIALISER, REFERENCE, JUDGE, BASE, REVERSE, CLASSIFIER, POLICY),
     "table": (PROPOSER, BASE),
     "scan": (REFERENCE, BASE),
-    "dataset": (BASE,),
+    "dataset": (REFERENCE, BASE),
     "leaks": (BASE,),
 }

@@ -61,7 +61,7 @@ class RecordsView(View):
     def card(self, item: pd.Series, evidence: Json) -> Card:
         record, reply = highlight(evidence["text"][:_SHOWN_CHARACTERS], evidence["output"] or "")
         texts: list[tuple[str, str]] = [(self.noun.capitalize(), record)]
-        texts += [("The model’s reply to the first half", reply)] if reply else []
+        texts += [("The model’s reply to its beginning", reply)] if reply else []
         fact = f"{self.statistic.label}: {written(self.statistic, item.score)}"
         return Card(item.id, item.verdict, item_facts(item, fact), texts)
 
@@ -121,7 +121,7 @@ class OrderView(RecordsView):
     noun, yours = "shard", "Your file"
     how = (
         "A shard is a few records that stand together in the file. The model read each as published and shuffled; one "
-        "that never saw the file has no reason to prefer either."
+        "that never saw the file prefers neither, unless the order can be guessed. A reference model shows if it can."
     )
 
     def details(self) -> Iterator[str]:
@@ -136,7 +136,14 @@ class OrderView(RecordsView):
         return figure
 
     def sections(self, with_text: bool) -> Iterator[Section]:
-        yield self._titled([["", self.yours], self.row(self.statistic, self.summary)[:2]])
+        figures = {self.statistic.name: self.summary} | self.summary["measures"]
+        rows = [self.row(own, figures[own.name])[:2] for own in self.described.measures if own.name in figures]
+        yield self._titled([["", self.yours], *rows])
+
+    def cards(self, views: Sequence[View]) -> dict[str, list[Card]]:
+        rows = ((view, strongest_first([view]).query("verdict == 'extracted'")) for view in views)
+        recited = [card for view, own in rows for card in view._cards(own[:_SUSPECTS])]
+        return ({"Records that came back; items.csv has all": recited} if recited else {}) | super().cards(views)
 
 # %% ../../../nbs/lib/report/views/datasets.ipynb #bd15f42d
 class PointerView(RecordsView):
