@@ -16,12 +16,13 @@ from numpy.typing import ArrayLike
 from ..data.values.stock_wording import WORD
 
 # %% ../../nbs/lib/scoring/recital.ipynb #8e8fc3f3
-_FREE_BITS, _MOST_BITS = 2, 10
+_FREE_BITS, _FREE_BITS_IN_FILE, _MOST_BITS = 2, 1, 10
 FEWEST_BITS = 5  # a recital that is worth less counts for nothing
 
 
-def telling_bits(bits: ArrayLike) -> float:
-    return float(np.clip(np.subtract(bits, _FREE_BITS), 0, _MOST_BITS).sum())
+def telling_bits(by_reference: ArrayLike, by_file: ArrayLike = math.inf) -> float:
+    least = np.minimum(np.subtract(by_reference, _FREE_BITS), np.subtract(by_file, _FREE_BITS_IN_FILE))
+    return float(least.clip(0, _MOST_BITS).sum())
 
 # %% ../../nbs/lib/scoring/recital.ipynb #5001505f
 LEAD_IN = 3  # words

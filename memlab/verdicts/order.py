@@ -40,9 +40,15 @@ def is_preferred(totals: Sequence[Sequence[float]]) -> bool:
     return len(totals) >= _ENOUGH_SHARDS and order_test(totals)[0] <= LEVEL
 
 # %% ../../nbs/lib/verdicts/order.ipynb #62f15ad7
-def _unexplained(beyond: Sequence[Sequence[float]], items: pd.DataFrame) -> list[list[float]]:
-    explained = max(items.reference_lead_beyond.mean(), 0) + max(items.reference_lead.mean(), 0) / 2
-    return [[published - explained, *shuffled] for published, *shuffled in beyond]
+_ABLER, _SPILLED = 2, 0.25
+
+
+def _unexplained(shards: Sequence[Json], items: pd.DataFrame) -> list[list[float]]:
+    _, z = order_test([own["reference_totals"] for own in shards], deals=1)
+    whole = items.reference_lead.mean()
+    words, kept = ("beyond", items.reference_lead_beyond.mean()) if abs(z) >= 2 else ("totals", whole)
+    explained = _ABLER * max(kept, 0) + _SPILLED * max(whole - kept, 0)
+    return [[own[words][0] - explained, *own[words][1:]] for own in shards]
 
 
 def _lead(totals: Sequence[Sequence[float]]) -> Estimate:
@@ -67,10 +73,10 @@ def _on_the_order(shards: Sequence[Json], items: pd.DataFrame) -> Verdict:
     said = f"The model prefers the file’s order to shuffles of it by {lead}"
     if not all("beyond" in own for own in shards):
         return Verdict("not tested", f"{said}, but no reference model has shown whether any model would.")
-    left = _unexplained([own["beyond"] for own in shards], items)
+    left = _unexplained(shards, items)
     p, effect = max(p, order_test(left)[0]), _lead(left)
     if p > LEVEL:
-        theirs = f"a reference model leads by {with_range({'value': items.reference_lead.mean(), 'low': None}, 1)}"
+        theirs = f"a reference model leads by {items.reference_lead.mean():.1f}"
         return Verdict("not tested", f"{said}, but not clearly beyond what can be guessed: {theirs}.", p, effect=effect)
     beyond = f"Of that, {with_range(vars(effect), 1)} is beyond what a reference model can guess"
     return Verdict("above shuffled order", f"{said}, as if trained on the file. {beyond}.", p, effect=effect)

@@ -9,7 +9,6 @@ __all__ = ['RecitalRule']
 import math
 from collections.abc import Mapping
 
-import numpy as np
 import pandas as pd
 
 from ..core.attempts import Json
@@ -26,12 +25,12 @@ def _bits(evidence_of: Mapping[str, Json]) -> pd.DataFrame:
     table = pd.DataFrame(0.0, list(recited), ["in_all", "in_questions"])
     for name, own in recited.items():
         for run in own["runs"]:
-            bits = telling_bits(np.minimum(run["bits"], list(guesser.bits(own["text"], run["lead_in"], run["words"]))))
+            bits = telling_bits(run["bits"], list(guesser.bits(own["text"], run["lead_in"], run["words"])))
             table.loc[name] += [bits, bits if run["is_question"] else 0]
     return table
 
 # %% ../../nbs/lib/verdicts/recital.ipynb #03fb57f9
-_BITS_ALONE, _BITS_AMONG_MANY = 40, 20
+_BITS_ALONE, _BITS_AMONG_MANY = 40, 15
 _MANY, _SHARE_OF_MANY = 5, 0.25
 
 

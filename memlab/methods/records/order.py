@@ -84,6 +84,7 @@ def _beyond(totals: Sequence[float], ours: np.ndarray | None, theirs: np.ndarray
     kept = np.ptp(theirs, axis=0) < (math.inf if ours is None else _FOLLOWS)
     return {
         "beyond": totals if ours is None else ours[:, kept].sum(axis=1).round(2).tolist(),
+        "reference_totals": theirs.sum(axis=1).round(2).tolist(),
         "reference_lead": _lead(theirs.sum(axis=1)),
         "reference_lead_beyond": _lead(theirs[:, kept].sum(axis=1)),
     }
