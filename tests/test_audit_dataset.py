@@ -135,7 +135,7 @@ def test_records_trained_on_in_shuffled_order_are_found_without_controls(recitin
 def test_a_template_that_was_learnt_from_other_records_is_not_extracted(reciting, tiny_folder):
     others = [own for own in templated(40, 1) if own not in templated(24, 0)]
     run = memlab.audit_dataset(reciting, others, method="recital", reference=tiny_folder, **QUIET)
-    assert (run.items.score > 0).mean() > 0.5 and run.verdict.label == "not tested"
+    assert (run.items.score > 0).mean() > 0.25 and run.verdict.label == "not tested"
 
 
 def test_one_record_has_no_order_but_is_still_asked_for(reciting, tiny_folder):

@@ -7,7 +7,7 @@ __all__ = ['distinct', 'DatasetAudit', 'audit_dataset']
 
 # %% ../../nbs/lib/audit/dataset.ipynb #ac489fd6
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -123,7 +123,7 @@ class DatasetAudit(Kind[Records, RecordMethod]):
             for name, groups in items.items()
         }
         partly = {group: len(own) for group, own in data.items() if limit and len(own) > limit}
-        return Plan(
+        plan: Plan = Plan(
             items[shown.name],
             hashes={name: digest(own)[:16] for name, own in texts.items()},
             skipped=list(dict.fromkeys(skipped)),
@@ -135,7 +135,9 @@ class DatasetAudit(Kind[Records, RecordMethod]):
             taken=sum(len(item.records) for item in items[methods[0].name]["target"]),
             texts={group: [text for _, text in own] for group, own in texts[shown.name].items()},
             follow_up=None if all(method.takes_controls for method in methods) else partial(_for_the_reference, items),
+            fit=lambda method: {"blind": plan.blind and asdict(plan.blind)},
         )
+        return plan
 
 # %% ../../nbs/lib/audit/dataset.ipynb #0bfbd690
 @checks_keywords(*DatasetAudit.keywords())

@@ -75,7 +75,8 @@ def _runs_in(reading: Reading, parts: Sequence[Part]) -> Iterator[_Run]:
         searched, offset = found + len(text), found - part.text.index(text)
         if run := greedy_run(is_greedy, range(*reading.tokens_before([found, searched]))):
             start, end = transcript.ends[run[0] - 1], transcript.ends[run[-1]]
-            request = replace(continuing(transcript, run[0], len(run)), draft=transcript.text[start:end])
+            read = (*reading.opening, *transcript.ids[: run[0]])
+            request = replace(continuing(transcript, run[0], len(run)), tokens=read, draft=transcript.text[start:end])
             is_reply = len(parts) > 1 and (part is parts[-1] or part.name == "assistant")
             yield _Run(part, start - offset, end - offset, request, is_reply, len(parts) > 1 and not is_reply)
 

@@ -32,6 +32,7 @@ def reference_among(helpers: Mapping[str, Model]) -> Model:
 class Reading:
     transcript: Transcript
     scores: TokenScores
+    opening: tuple[int, ...]  # what stood before the text, where the tokenizer has no start token
 
     def tokens_before(self, places: ArrayLike) -> np.ndarray:
         return np.searchsorted(self.transcript.ends, places, "right")
@@ -56,4 +57,6 @@ def readings(model: Model, texts: Sequence[str], ranked: bool = False) -> list[R
     written = [
         own if own.ids else replace(own, ids=tokenization.start, ends=[0]) for own in transcripts(tokenization, texts)
     ]
-    return list(map(Reading, written, model.score_ids([([], own.ids) for own in written], 1 if ranked else None)))
+    opening = tuple(tokenization.encode("")[len(tokenization.start) :])
+    scores = model.score_ids([(opening, own.ids) for own in written], 1 if ranked else None)
+    return [Reading(*own, opening) for own in zip(written, scores, strict=True)]
