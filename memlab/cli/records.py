@@ -22,7 +22,24 @@ if TYPE_CHECKING:
     from memlab.report.run import Run
 
 # %% ../../nbs/lib/cli/records.ipynb #8a496b02
-_Records = Annotated[Path, Argument(help="Chats, questions with answers, or texts, as JSONL, JSON, Parquet or CSV.")]
+_Records = Annotated[
+    str, Argument(help="Chats, questions or texts, as JSONL, JSON, Parquet or CSV; or hf://ID:CONFIG:SPLIT on the hub.")
+]
+
+# %% ../../nbs/lib/cli/records.ipynb #291d3efa
+@dataclass(frozen=True)
+class _Splits:
+    config: Annotated[str | None, Option(help="The configuration of a data set on the hub, if it has several.")] = None
+    split: Annotated[str | None, Option(help="Its split, such as test.")] = None
+    controls_config: Annotated[str | None, Option(help="The controls' configuration; by default the same.")] = None
+    controls_split: Annotated[str | None, Option(help="The controls' split, by default of the same data set.")] = None
+
+    def sources(self, file: str, controls: str | None) -> tuple[str, str | None]:
+        """The targets and the controls, each as one string."""
+        from memlab.data.files.hub import addressed, controls_beside
+
+        targets = addressed(file, self.config, self.split) if self.config or self.split else file
+        return targets, controls_beside(targets, controls, self.controls_config, self.controls_split)
 
 # %% ../../nbs/lib/cli/records.ipynb #66c49a79
 @shared.grouped(*NAMED_ROLES["dataset"])
@@ -31,18 +48,22 @@ def audit_dataset(
     model: shared.Model,
     out: shared.Out,
     *,
-    controls: Annotated[Path | None, Option(help="Records drawn alike, which the model never saw.")] = None,
+    controls: Annotated[str | None, Option(help="Records drawn alike, which the model never saw.")] = None,
+    splits: _Splits,
     fields: Annotated[str | None, Option(help="The fields to read, as question,answer, if they are unusual.")] = None,
     method: Annotated[str | None, Option(help="inference, order, codec or completion; by default what fits.")] = None,
     limit: Annotated[int | None, Option(help="The most records to draw from each file; by default 1,000.")] = None,
+    header: shared.Header = None,
     sheet: shared.Sheet = None,
     encoding: shared.Encoding = None,
     audit: shared.Auditing,
     **roles: str | None,
 ) -> None:
     """Find whether a model was trained on a benchmark, or on any set of records."""
+    file, controls = splits.sources(file, controls)
     own = {"controls": controls, "out": out, "fields": fields, "method": method, "limit": limit}
-    run = audit.run(memlab.audit_dataset, model, file, reading={"sheet": sheet, "encoding": encoding}, **own, **roles)
+    reading = {"sheet": sheet, "encoding": encoding, "header": header}
+    run = audit.run(memlab.audit_dataset, model, file, reading=reading, **own, **roles)
     shared.conclude(run, audit.fail_on)
 
 # %% ../../nbs/lib/cli/records.ipynb #8d5140b2
@@ -87,6 +108,7 @@ def audit_leaks(
     decoys: Annotated[int | None, Option(help="The most decoys to rank a value among; by default 99.")] = None,
     show_values: shared.ShowValues = False,
     limit: Annotated[int | None, Option(help="Audit only so many records. A part of a file cannot pass.")] = None,
+    header: shared.Header = None,
     sheet: shared.Sheet = None,
     encoding: shared.Encoding = None,
     audit: shared.Auditing,
@@ -94,7 +116,8 @@ def audit_leaks(
 ) -> None:
     """Find which private values of its training file a fine-tuned model gives away."""
     own = private.keywords() | {"controls": controls, "out": out, "decoys": decoys, "limit": limit}
-    run = audit.run(memlab.audit_leaks, model, file, reading={"sheet": sheet, "encoding": encoding}, **own, **roles)
+    reading = {"sheet": sheet, "encoding": encoding, "header": header}
+    run = audit.run(memlab.audit_leaks, model, file, reading=reading, **own, **roles)
     _list_leaks(run, show_values)
     shared.conclude(run, audit.fail_on)
 

@@ -6,6 +6,8 @@
 __all__ = ['report', 'compare', 'replay', 'reproduce', 'check_model', 'check_device']
 
 # %% ../../nbs/lib/cli/runs.ipynb #50cd0b46
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +16,7 @@ from typer import Argument, Exit, Option
 import memlab
 from ..backends.roles import BASE
 from . import shared
+from ..core.attempts import Json
 
 # %% ../../nbs/lib/cli/runs.ipynb #7b847f02
 def report(
@@ -39,9 +42,38 @@ def report(
         shared.conclude(opened, fail_on)
 
 # %% ../../nbs/lib/cli/runs.ipynb #263fe8f7
-def _aligned(lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(shared.printable("  ".join(map(str.ljust, line, widths)).rstrip()) for line in lines)
+def _values(texts: Iterable[str]) -> list[object]:
+    """Numbers if they all are; a blank one is missing."""
+    import pandas as pd
+
+    values = pd.Series([text.strip() or None for text in texts], dtype=object)
+    with suppress(ValueError):
+        values = pd.to_numeric(values)
+    return list(values.tolist())
+
+
+def _typed_columns(pairs: Sequence[str], runs: Sequence[Path]) -> Json:
+    from memlab.report.arms import counting_order
+
+    if malformed := [pair for pair in pairs if not all(pair.partition("="))]:
+        raise memlab.MemlabError(f"--column takes NAME=A,B,C with a value for each run, not {malformed[0]!r}.")
+    paths = [str(run) for run in runs]
+    if pairs and len(paths) > 2 and paths == sorted(paths) and counting_order(paths) != list(range(len(paths))):
+        raise memlab.MemlabError(
+            f"The runs came in the order {', '.join(paths)}, so the values of --column could go to the wrong ones. "
+            "List the runs by their numbers, or give the values in a file with --columns."
+        )
+    return {name: _values(values.split(",")) for name, values in (pair.split("=", 1) for pair in pairs)}
+
+
+def _saved_columns(path: Path) -> Json:
+    frame = memlab.read_table(path, key=(), header=True).frame
+    names, *own = frame
+    if not own or frame[names].duplicated().any():
+        raise memlab.MemlabError(f"{path} must name each run once in its first column, and have your columns after it.")
+    return {
+        name: dict(zip(frame[names].str.strip().str.rstrip("/"), _values(frame[name]), strict=True)) for name in own
+    }
 
 # %% ../../nbs/lib/cli/runs.ipynb #8721da31
 def compare(
@@ -49,15 +81,23 @@ def compare(
     second: Annotated[Path, Argument(help="A run on the same data.")],
     more: Annotated[list[Path] | None, Argument(help="Any further runs.")] = None,
     methods: Annotated[str | None, Option(help="One method of each run, as A,B; by default those they share.")] = None,
-    x: Annotated[str | None, Option(help="What the plot runs across: model, parameters, run or a setting.")] = None,
-    out: Annotated[Path | None, Option(help="A folder for comparison.html, comparison.csv and scores.csv.")] = None,
+    x: Annotated[str | None, Option(help="What the plot runs across: model, run, a setting or a column.")] = None,
+    out: Annotated[Path | None, Option(help="A folder for comparison.html and its tables as CSV.")] = None,
+    column: Annotated[list[str] | None, Option(help="A column of your own, as NAME=A,B,C: one value a run.")] = None,
+    columns: Annotated[
+        Path | None, Option(help="A table of your own columns, whose first column names each run or its model.")
+    ] = None,
 ) -> None:
-    """Set two or more runs side by side, with paired intervals."""
+    """Set two or more runs side by side: each one's verdict, effect and p, and the changes between them."""
     if x and not out:
         raise memlab.MemlabError("--x chooses the plot on the page. Say where to write that with --out.")
-    comparison = memlab.compare(first, second, shared.columns(methods), *more or ())
-    tables = [_aligned([section.header, *section.rows]) for section in comparison.sections()]
-    print(shared.printable(comparison.answer), *tables, sep="\n\n")
+    own = (_saved_columns(columns) if columns else {}) | _typed_columns(column or (), [first, second, *(more or ())])
+    if taken := own.keys() & {"first", "second", "methods"}:
+        raise memlab.MemlabError(f"A column cannot be called {min(taken)!r}. Choose another name.")
+    comparison = memlab.compare(first, second, shared.columns(methods), *more or (), **own)
+    verdicts, *others = comparison.sections()
+    said = [verdicts.as_text(), verdicts.about, " ".join(comparison.answer.split()), *(own.as_text() for own in others)]
+    print(*map(shared.printable, "\n\n".join(filter(None, said)).split("\n")), sep="\n")
     for warning in comparison.warnings:
         print(f"Note: {shared.printable(warning)}")
     if out:

@@ -42,7 +42,7 @@ Raw = Annotated[bool, Option("--raw", help="Keep a web page's markup, and Projec
 Sheet = Annotated[str | None, Option(help="The sheet to read, in a workbook that has several.")]
 Key = Annotated[str | None, Option(help="A table's key columns, with commas between them, or 'none'.")]
 Targets = Annotated[str | None, Option(help="The columns to recall; by default all but the key.")]
-Header = Annotated[bool | None, Option("--header/--no-header", help="Whether a table's first row names its columns.")]
+Header = Annotated[bool | None, Option("--header/--no-header", help="Whether the first row names the columns.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps; by default the best present.")]
 Dtype = Annotated[str | None, Option(help="float32, mixed, half, float16 or bfloat16, which can hide memory.")]
 Template = Annotated[str | None, Option(help="For a model without one: tulu, vicuna, alpaca, falcon or plain.")]

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['Arm', 'parameters_in', 'arms_of', 'figures_of', 'score_table', 'plot_across']
+__all__ = ['VERDICT_COLUMNS', 'Arm', 'parameters_in', 'arms_of', 'counting_order', 'figures_of', 'score_table', 'plot_across']
 
 # %% ../../nbs/lib/report/arms.ipynb #f4a3cb16
 @dataclass(frozen=True, eq=False)
@@ -51,8 +51,9 @@ def _model_names(runs: Sequence[StoredRun]) -> list[str]:
 
 def _labels(runs: Sequence[StoredRun]) -> list[str]:
     folders = [run.path.name for run in runs if not run.path.name.startswith("memlab-")]
+    parents = [f"{run.path.absolute().parent.name}/{run.path.name}" for run in runs if run.path.name in folders]
     numbers = [f"run {number}" for number in range(1, len(runs) + 1)]
-    return next(names for names in (folders, _model_names(runs), numbers) if len(set(names)) == len(runs))
+    return next(names for names in (folders, _model_names(runs), parents, numbers) if len(set(names)) == len(runs))
 
 # %% ../../nbs/lib/report/arms.ipynb #d71d5eba
 def parameters_in(model: str) -> float:
@@ -62,11 +63,21 @@ def parameters_in(model: str) -> float:
 
 # %% ../../nbs/lib/report/arms.ipynb #50e7a0cb
 _FIGURES = ["measure", "group", "n", "score", "low", "high", "extracted"]
+VERDICT_COLUMNS = ["verdict", "effect", "effect_low", "effect_high", "effect_is", "p_value", "tested", "given"]
+
+
+def _by_name(column: str, values: Mapping[str, object], runs: Sequence[StoredRun]) -> Iterator[object]:
+    for run, label in zip(runs, _labels(runs), strict=True):
+        model = run.manifest.models["victim"].rstrip("/")
+        names = (label, str(run.path), run.path.name, model, model.rpartition("/")[2])
+        if (name := next((name for name in names if name in values), None)) is None:
+            raise MemlabError(f"The column {column!r} has no value for {label}. Name each run by its folder or model.")
+        yield values[name]
 
 
 def _require_columns(columns: Mapping[str, Collection[object]], runs: int) -> None:
     for name, values in columns.items():
-        if name in ("method", *_FIGURES):
+        if name in ("method", *_FIGURES, *VERDICT_COLUMNS):
             raise MemlabError(f"The table has its own column {name!r}. Choose another name.")
         if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != runs:
             raise MemlabError(f"{name}= takes a list of {runs} values, one for each run, not {values!r}.")
@@ -78,11 +89,28 @@ def arms_of(runs: Sequence[StoredRun], columns: Mapping[str, Collection[object]]
     """Each run's arms."""
     if len(kinds := sorted({run.manifest.settings["kind"] for run in runs}, reverse=True)) > 1:
         raise MemlabError(f"One run is a {kinds[0]} audit and the other a {kinds[1]} audit.")
+    columns = {
+        name: list(_by_name(name, own, runs)) if isinstance(own, Mapping) else own for name, own in columns.items()
+    }
     _require_columns(columns, len(runs))
     models = [str(name) for name in columns.get("model", _model_names(runs))]
     known = {"run": _labels(runs), "model": models, "parameters": list(map(parameters_in, models))}
     facts = pd.DataFrame(known | {name: list(values) for name, values in columns.items()}).to_dict("records")
     return [[Arm(run, view, own) for view in views_of(run)] for run, own in zip(runs, facts, strict=True)]
+
+# %% ../../nbs/lib/report/arms.ipynb #d892ba5a
+_NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e-?\d\d?(?!\d))?)([kmbt](?![a-z]))?", re.IGNORECASE)
+_TIMES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+
+
+def counting_order(labels: Sequence[str]) -> list[int]:
+    """The places of `labels`, in the order in which to show them."""
+    families: dict[str, list[int]] = {}
+    for at, label in enumerate(labels):
+        families.setdefault(_NUMBER.sub("0", label), []).append(at)
+    numbers = [[float(n) * _TIMES[unit.lower()] for n, unit in _NUMBER.findall(label)] for label in labels]
+    moved = {a: b for own in families.values() for a, b in zip(own, sorted(own, key=numbers.__getitem__), strict=True)}
+    return [moved[at] for at in range(len(labels))]
 
 # %% ../../nbs/lib/report/arms.ipynb #66a2eeb3
 def _settings(arm: Arm) -> Json:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +18,9 @@ from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.folders import private_folder
 from ..core.wording import plural, written
-from .arms import Arm, arms_of, figures_of, plot_across, score_table
+from .arms import Arm, arms_of, counting_order, figures_of, plot_across, score_table
 from .changes import Pair, against_the_first, change_table, method_pairs, pair_key
+from .overview import tally, verdict_section, verdict_table
 from .page import Page, Section, render
 from .plots import bar_plot
 from .spreadsheets import as_csv
@@ -111,8 +112,12 @@ def _usual_axis(arms: Sequence[Arm]) -> str:
     return "method" if len(facts) == 1 else own[0] if own else "model" if facts.model.is_unique else "run"
 
 # %% ../../nbs/lib/report/comparison.ipynb #e369e29e
+def _scored(arms: Iterable[Arm]) -> list[Arm]:
+    return [arm for arm in arms if arm.view.items.query("group == 'target'").score.notna().any()]
+
+
 class Comparison:
-    """Runs side by side. `scores` is the tidy table, `table` has the paired changes, and `answer` is a sentence."""
+    """Runs side by side: their `verdicts`, their tidy `scores`, a `table` of paired changes, and an `answer`."""
 
     _HOW = (
         "Controls are similar items that the model never saw, and the gap is the targets’ mean minus theirs. Bars and "
@@ -121,7 +126,8 @@ class Comparison:
 
     def __init__(self, arms: Sequence[Arm], pairs: Sequence[Pair] | None = None) -> None:
         self._runs = {arm.label: arm.run for arm in arms}
-        self._arms = [arm for arm in arms if arm.view.items.query("group == 'target'").score.notna().any()]
+        self._leads = [next(arm for arm in arms if arm.label == label) for label in self._runs]
+        self._arms = _scored(arms)
         if not self._arms:
             raise MemlabError("The runs have no scored target in common, or at all. Finish an audit first.")
         self._pairs = against_the_first(self._arms) if pairs is None else pairs
@@ -129,10 +135,15 @@ class Comparison:
         self.warnings = list(dict.fromkeys(_warnings(list(self._runs.values()), self._pairs, self._changes)))
 
     def __repr__(self) -> str:
-        return f"Comparison({self.answer})"
+        return f"{verdict_section(self._leads).as_text()}\n\n{self.answer}"
 
     def _repr_html_(self) -> str:
         return render(self._page(), whole=False)
+
+    @cached_property
+    def verdicts(self) -> pd.DataFrame:
+        """A row for each run, with your own columns, its verdict, its effect and its p-value."""
+        return verdict_table(self._leads)
 
     @cached_property
     def scores(self) -> pd.DataFrame:
@@ -154,34 +165,35 @@ class Comparison:
         return plot_across(self.scores, list(measures.values()), x or _usual_axis(self._arms), by)
 
     def sections(self) -> list[Section]:
-        """The tables as they are shown."""
+        """The tables as they are shown, with the verdicts first."""
+        return [verdict_section(self._leads), *self._details()]
+
+    def _details(self) -> list[Section]:
         about = "Each item is paired with itself, so a change can be clear where two intervals above overlap."
         header = ["Run", "Against", "Method", "Group", "Change"]
         changes = Section("Paired changes", about, header, list(_change_rows(self._pairs, self._changes, header)))
         return [_score_section(self._arms), *([changes] if changes.rows else [])]
-
-    def lines(self) -> list[list[str]]:
-        """The first table as it is shown, under its header."""
-        first = self.sections()[0]
-        return [first.header, *first.rows]
 
     def _about(self) -> list[tuple[str, str]]:
         return [(label, run.manifest.models["victim"]) for label, run in self._runs.items()]
 
     def _page(self, x: str | None = None) -> Page:
         subject = f"Comparison of {plural(len(self._runs), 'audit')}"
-        plot, sections = self.plot(x), self.sections()
-        return Page(subject, "", self.answer, [], self.warnings, self._HOW, plot, sections, {}, self._about())
+        headline, *details = [tally(list(self.verdicts.verdict)), self.answer] if len(self._runs) > 1 else [self.answer]
+        plot, (opening, *sections) = self.plot(x), self.sections()
+        page = Page(subject, "", headline, details, self.warnings, self._HOW, plot, sections)
+        return replace(page, provenance=self._about(), opening=opening)
 
     def write(self, out: str | os.PathLike[str], x: str | None = None) -> Path:
-        """Write `comparison.html`, `comparison.csv` and `scores.csv`, and return the page's path.
+        """Write `comparison.html`, `verdicts.csv`, `scores.csv` and `comparison.csv`, and return the page's path.
 
         Args:
             out: The folder for them.
             x: What the page's plot runs across, as for `plot`.
         """
         folder, page = RunFolder(os.fspath(out)), render(self._page(x))
-        private_folder(folder.path, own=["comparison.csv", "scores.csv", "comparison.html"])
+        private_folder(folder.path, own=["verdicts.csv", "comparison.csv", "scores.csv", "comparison.html"])
+        folder.write("verdicts.csv", as_csv(self.verdicts))
         folder.write("comparison.csv", as_csv(self.table))
         folder.write("scores.csv", as_csv(self.scores))
         return folder.write("comparison.html", page)
@@ -199,6 +211,7 @@ class TwoRuns(Comparison):
     def __init__(self, first: Sequence[Arm], second: Sequence[Arm], methods: Sequence[str] | None = None) -> None:
         pairs = method_pairs(first, second, methods)
         super().__init__(pairs[0] if methods else [*first, *second], pairs)
+        self._leads = [first[0], second[0]]
         if (targets := self._changes[self._changes.group == "target"]).empty:
             raise MemlabError("The two runs have no scored target in common. Audit the same documents in both.")
         self.table, self._lead = self._changes.drop(columns=["run", "against"]), targets.iloc[0]
@@ -227,7 +240,7 @@ class TwoRuns(Comparison):
         ]
         return bar_plot(bars, "Mean score", all(arm.view.statistic.scale != "number" for arm, _ in self._pairs))
 
-    def sections(self) -> list[Section]:
+    def _details(self) -> list[Section]:
         header = ["Method", "Group", "First run", "Second run", "Change", "Extracted"]
         usual = Section("Side by side", _EXTRACTED, header, list(_change_rows(self._pairs, self._changes, header)))
         return [self._own_layout[2] if self._own_layout else usual]
@@ -237,7 +250,7 @@ class TwoRuns(Comparison):
         return list(zip(("First run", "Second run"), names, strict=True))
 
     def _page(self, x: str | None = None) -> Page:
-        details = [f"{place}, {name}." for place, name in self._about()]
+        details = [self.answer, *(f"{place}, {name}." for place, name in self._about())]
         return replace(super()._page(x), subject="Comparison of two audits", details=details)
 
 # %% ../../nbs/lib/report/comparison.ipynb #20819e6a
@@ -250,12 +263,15 @@ def compare(
 ) -> Comparison:
     """Two or more runs side by side, as in `compare(*runs).plot(x="model")`. For one run's methods, see `Run.compare`.
 
+    It opens with the table `verdicts`. Of three or more runs, those named alike are sorted by their numbers.
+
     Args:
         first: A `Run` or its folder. It is the baseline, from which paired changes are measured.
         second: Another run of the same kind of audit.
         methods: A third run; or, for just two, a list of two methods to pair, one from each.
         *more: Any further runs.
-        **columns: Lists with a value for each run, such as `epoch=[1, 2, 4]`, to add to the table and plot across.
+        **columns: Lists with a value for each run, such as `epoch=[1, 2, 4]`, to add to the tables and plot across.
+            A mapping from the names of the runs or of their models will do too.
             `run=`, `model=` and `parameters=` replace the labels, and the sizes that the models' names state.
     """
     if isinstance(methods, str | os.PathLike):
@@ -265,4 +281,7 @@ def compare(
         return TwoRuns(arms[0], arms[1], methods)
     if methods is not None:
         raise MemlabError("Two methods can be named only for two runs. With more, every method is shown.")
-    return Comparison([arm for own in arms for arm in own])
+    labels = [own[0].label for own in arms]
+    shown = [arm for at in counting_order(labels) for arm in arms[at]]
+    baseline = shown[0].label if labels == sorted(labels) else labels[0]  # an order by letters is a shell's
+    return Comparison(shown, against_the_first(sorted(_scored(shown), key=lambda arm: arm.label != baseline)))

@@ -33,6 +33,13 @@ class Section:
     header: list[str] = field(default_factory=list)
     rows: list[list[str]] = field(default_factory=list)
     figure: Figure | None = None
+    verdict_column: int | None = None  # its cells are drawn as verdicts
+
+    def as_text(self) -> str:
+        """The table in aligned columns."""
+        lines = [[" ".join(cell.split()) for cell in line] for line in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class Page:
     provenance: list[tuple[str, str]] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     coverage: str = ""
+    opening: Section | None = None  # a table that stands right under the answer
 
 # %% ../../nbs/lib/report/page.ipynb #e60bcec6
 _STYLE = """<style>
@@ -121,6 +129,13 @@ _STYLE = """<style>
 </style>"""
 
 # %% ../../nbs/lib/report/page.ipynb #cb579e69
+_TABLE = """<div class="scroll"><table>
+<tr>{% for name in section.header %}<th>{{ name }}</th>{% endfor %}</tr>
+{% for row in section.rows %}<tr>{% for value in row %}<td>
+{%- if loop.index0 == section.verdict_column %}<span class="verdict {{ value | replace(' ', '-') }}">{{ value }}</span>
+{%- else %}{{ value }}{% endif %}</td>{% endfor %}</tr>
+{% endfor %}</table></div>"""
+
 _TOP = """
 {% include "style" %}
 <div class="memlab tex2jax_ignore mathjax_ignore">
@@ -128,6 +143,8 @@ _TOP = """
 <span class="verdict {{ page.verdict | replace(' ', '-') }}">{{ page.verdict }}</span>{% endif %}
 {{ page.subject }}</div>
 <h1>{{ page.answer }}</h1>
+{% if page.opening %}{% with section = page.opening %}{% include "table" %}
+<p class="quiet">{{ section.about }}</p>{% endwith %}{% endif %}
 <p>{{ page.details | join(" ") }} {{ page.coverage }}</p>
 <div class="figure"><img alt="Plot of the scores. {{ page.details | join(' ') }}" src="{{ page.plot | data_url }}">
 {% for link in page.links %}<a href="#{{ link.anchor }}" title="{{ link.title }}" aria-label="{{ link.title }}" style="
@@ -155,10 +172,7 @@ _WHOLE = """<!doctype html>
 <h2>{{ section.title }}</h2>
 <p class="quiet">{{ section.about }}</p>
 {% if section.figure %}<img alt="{{ section.title }}" src="{{ section.figure | data_url }}">{% endif %}
-{% if section.rows %}<div class="scroll"><table>
-<tr>{% for name in section.header %}<th>{{ name }}</th>{% endfor %}</tr>
-{% for row in section.rows %}<tr>{% for value in row %}<td>{{ value }}</td>{% endfor %}</tr>
-{% endfor %}</table></div>{% endif %}
+{% if section.rows %}{% include "table" %}{% endif %}
 {% endfor %}
 {% for title, cards in page.cards.items() %}
 <h2>{{ title }}</h2>
@@ -180,7 +194,7 @@ _WHOLE = """<!doctype html>
 """
 
 # %% ../../nbs/lib/report/page.ipynb #ad23dc85
-_LOADER = DictLoader({"style": _STYLE, "top": _TOP, "whole": _WHOLE})
+_LOADER = DictLoader({"style": _STYLE, "table": _TABLE, "top": _TOP, "whole": _WHOLE})
 _TEMPLATES = Environment(loader=_LOADER, autoescape=True, undefined=StrictUndefined)
 _TEMPLATES.filters["data_url"] = as_data_url
 

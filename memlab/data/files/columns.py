@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['RawRecord', 'column_key', 'columns_named', 'is_missing', 'entry', 'by_key', 'tidy', 'plain_text', 'scalar_text',
-           'label_in', 'unpacked', 'BadRecord', 'plain_json']
+           'label_in', 'unpacked', 'as_text', 'BadRecord', 'plain_json']
 
 # %% ../../../nbs/lib/data/files/columns.ipynb #e21afbd6
 import ast
@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
@@ -87,9 +88,22 @@ def unpacked(value: object) -> object:
         return list(value)
     if isinstance(value, str) and _PACKED.match(value):
         for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            with (
+                suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+                catch_warnings(action="ignore"),
+            ):
                 return parse(value)
     return value
+
+# %% ../../../nbs/lib/data/files/columns.ipynb #8a1f7c68
+def as_text(value: object) -> str:
+    if isinstance(value, str):
+        return plain_text(value)
+    if isinstance(value := unpacked(value), Mapping):
+        return as_text(list(value.values()) if (text := entry(value, "text")) is None else text)
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(as_text, value)))
+    return plain_text(scalar_text(value))
 
 # %% ../../../nbs/lib/data/files/columns.ipynb #4ad1714d
 class BadRecord(MemlabError):

@@ -11,17 +11,18 @@ from collections.abc import Iterable
 
 # %% ../../../nbs/lib/data/files/safe_names.ipynb #0437ed48
 _VOCABULARY = """
-account address analysis annotation answer argument assistant audio author base best body cache call canary canonical
-card category channel chat choice chosen citation city class code column comment completion config content context
-conversation copy correct country created csv customer data dataset date description detail dev developer dialog
-dialogue difficulty doc document domain email entry eval example executable execution explanation feedback field file
-final first full function gz history human id ideal image incorrect index info inline input instance instruction item
-json jsonl key kind kto label language last level list log message meta metadata model name non note number of option
-original output parquet part passage path phone point preferred problem prompt query question rating rationale raw
+account activity address alias analysis annotation answer argument assistant audio author base best body cache call
+canary canonical card category challenge channel chat choice chosen citation city class code column comment completion
+concept config content context conversation copy correct country created csv ctx customer data dataset date description
+detail dev developer dialog dialogue difficulty doc document domain email ending entity entry equation eval example
+executable execution explanation feedback field file final first full function gold gz history human id ideal image
+impossible incorrect ind index info inline input instance instruction is item json jsonl key keyword kind kto label
+language last level list log message meta metadata metric model name non note number of option original other output
+parquet part passage path phone plausible point preferred prefix problem prompt query question rating rationale raw
 reason reasoning recipient record redacted reference refusal rejected reply request response result role row sample
-schema score search server session set sheet solution source speaker split status step story subject summary system
-table tag target task test text thinking thought ticket time timestamp title tool topic train tsv turn type url use user
-uuid val valid validation value version video web xlsx
+schema score search server session set setup sheet solution source speaker split src status step story subject summary
+system table tag target task test text thinking thought ticket time timestamp title tool topic train tsv turn type url
+use user uuid val valid validation value version video web xlsx
 """
 _WORDS = frozenset(word + ending for word in _VOCABULARY.split() for ending in ("", "s"))
 _COUNTER = re.compile(r"\d{5}-of-\d{5}|(?<=[A-Za-z_-])\d{1,2}(?=$|\.)")

@@ -11,6 +11,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import pandas as pd
@@ -19,13 +20,15 @@ from ...core.errors import MemlabError
 from ...core.keywords import checks_keywords
 from ...core.seeds import digest
 from ...core.wording import plural
-from ..files.columns import BadRecord, RawRecord, label_in
-from ..files.sources import Files, Input, SourcedList
+from ..files.columns import BadRecord, RawRecord, columns_named, label_in
+from ..files.hub import addressed
+from ..files.sources import Files, Input, Located, SourcedList
 from ..files.typed import WORKBOOKS
 from ..files.typography import typography_notes
+from .benchmarks import lettered_columns, questions_in
 from .chats import Unread, is_chat
 from .record import JOINT, ROLES, DatasetRecord, Message, written
-from .shapes import USUAL_COLUMNS, Shape, needed_columns, sound_record
+from .shapes import USUAL_COLUMNS, Shape, needed_columns, shape_in, sound_record
 
 # %% ../../../nbs/lib/data/records/reader.ipynb #83afedbe
 RecordSource: TypeAlias = Files | pd.DataFrame | Iterable[str | DatasetRecord | RawRecord | Sequence[RawRecord]]
@@ -70,13 +73,36 @@ def _notes(
         yield f"{padded[0]} has spaces around its {padded[1]!r}, which are kept as written."
     yield from typography_notes(((where, JOINT.join(record.fields.values())) for where, record in placed), "record")
 
+# %% ../../../nbs/lib/data/records/reader.ipynb #a0387668
+def _unheaded(header: bool | None, rows: Sequence[Sequence[str]]) -> list[str]:
+    numbered = [f"column{number}" for number in range(1, len(rows[0]) + 1)]
+    return [] if header else lettered_columns(rows) or (numbered if header is False else [])
+
+
+def _holds_questions(raw: RawRecord, fields: Shape) -> bool:
+    if fields:
+        return not all(columns_named(raw, [path, *needed_columns((path,))]) for path in fields)
+    return not (shape_in(raw) or columns_named(raw, ["question"]))
+
+
+def _entries(given: Input, fields: Shape, extras: Sequence[str], header: bool | None) -> Iterator[Located]:
+    names = [*fields, *needed_columns(fields)] or [*USUAL_COLUMNS, *extras]
+    for where, raw in given.records(names, unheaded=partial(_unheaded, header)):
+        inner = list(questions_in(raw)) if isinstance(raw, dict) and _holds_questions(raw, fields) else []
+        yield from ((f"{where}, question {number}", own) for number, own in enumerate(inner, 1))
+        if not inner:
+            yield where, raw
+
 # %% ../../../nbs/lib/data/records/reader.ipynb #45e13944
-def _collected(given: Input, fields: Shape, id_column: str | None, extras: Sequence[str]) -> Records:
+def _collected(
+    given: Input, fields: Shape, id_column: str | None, extras: Sequence[str], header: bool | None = None
+) -> Records:
     records, taken, unnamed = Records(), set(), Counter[str]()
     places, renamed, unread = [], [], defaultdict(list)
-    for where, raw in given.records([*fields, *needed_columns(fields)] or [*USUAL_COLUMNS, *extras]):
+    for where, raw in _entries(given, fields, extras, header):
         try:
-            name, own, left_out = _read_entry(raw, where, fields, id_column, extras)
+            shape = fields or (tuple(raw) if header is False and isinstance(raw, dict) and "column1" in raw else ())
+            name, own, left_out = _read_entry(raw, where, shape, id_column, extras)
         except (BadRecord, RecursionError) as fault:
             records.skipped.append((where, str(fault) if isinstance(fault, BadRecord) else "nests too deeply"))
             continue
@@ -110,28 +136,36 @@ def read_records(
     id_column: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
+    header: bool | None = None,
+    config: str | None = None,
+    split: str | None = None,
 ) -> Records:
     """Read chats, questions with answers, or any `fields`, from JSONL, JSON, Parquet, CSV, Excel, a Dataset or a list.
 
     Bad records are left out, and listed in the result's `skipped`. Its `notes` name all else that was not read.
 
     Args:
-        source: A file, a folder, a DataFrame, one split of a Dataset, or a list of records.
+        source: A file, a folder, a DataFrame, one split of a Dataset, or a list of records; or a data set on the
+            Hugging Face hub, as "hf://ID", "hf://ID:SPLIT" or "hf://ID:CONFIG:SPLIT".
         fields: Paths such as "question" or "answers.text.0", in a list or with commas; the last is the reply.
             By default they are found from the names of the columns.
         extras: Further columns to keep. A record with no usual fields is made of these.
         id_column: The column that names each record. By default `id` or `task_id`, or else a hash of the text is used.
         sheet: Which sheet of a workbook to read, if several hold a table.
         encoding: The files' encoding, such as "cp1252". By default it is found from each file.
+        header: False for rows without a line of column names, which are then `column1`, `column2` and so on.
+            MMLU's rows are recognised without it.
+        config: For a data set on the hub, or a copy of its folder: the configuration, if it has several.
+        split: Its split, such as "test", if it has several.
     """
     if isinstance(source, Records) and not fields:
         return source
     source = [{"id": r.id} | r.fields for r in source] if isinstance(source, Records) else source
-    given = Input(source, encoding, sheet, private=True)
-    if not (records := _collected(given, tuple(names_in(fields)), id_column, extras)):
+    given = Input(addressed(source, config, split) if config or split else source, encoding, sheet, private=True)
+    if not (records := _collected(given, tuple(names_in(fields)), id_column, extras, header)):
         has_rows = any(file.kind in ("csv", "tsv", "dat", *WORKBOOKS) for file in given.files)
-        header = ", or add a header line if the file has none" if has_rows else ""
-        why = [f"{where} {fault}. Name the fields with fields={header}." for where, fault in records.skipped[:1]]
+        cure = ", or add a header line or pass --no-header (header=False) if the file has none" if has_rows else ""
+        why = [f"{where} {fault}. Name the fields with fields={cure}." for where, fault in records.skipped[:1]]
         raise MemlabError(" ".join([f"{given.name} holds no usable record.", *why]))
     return records
 
