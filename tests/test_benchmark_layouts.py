@@ -132,12 +132,12 @@ def test_nested_questions_become_records_that_hold_their_passage(tmp_path):
         {"id": "b", "question": "How many ferries?", "answers": [], "is_impossible": True},
     ]
     lamp = {"context": "The lamp burns gas.", "qas": [{"id": "c", "question": "What?", "answers": [{"text": "gas"}]}]}
-    article = {"title": "Harbours", "paragraphs": [{"context": PASSAGE, "qas": qas}, lamp]}
+    article = {"title": "Harbours", "paragraphs": [{"context": PASSAGE, "qas": qas}, lamp, {"context": "Fog.", "qas": []}]}
     (path := tmp_path / "dev.json").write_text(json.dumps({"version": "2.0", "data": [article]}))
     records = memlab.read_records(path)
     assert [record.id for record in records] == ["a", "b", "c"] and records.unread["column 'title'"] == 3
     assert turns(records[0]) == [f"{PASSAGE}\n\nHow many piers?", "two"] and len(records[1].messages) == 1
-    assert [record.text for record in memlab.read_records(path, "question")][-1] == "What?"
+    assert memlab.read_records(path, "question")[-1].text == "What?" and len(records.skipped) == 1
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=1, max_size=60))

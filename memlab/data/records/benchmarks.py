@@ -124,11 +124,13 @@ def as_question(record: RawRecord) -> tuple[DatasetRecord, list[str]] | None:
 # %% ../../../nbs/lib/data/records/benchmarks.ipynb #168f7db1
 def questions_in(record: RawRecord) -> Iterator[RawRecord]:
     for name, value in record.items():
-        if isinstance(entries := None if isinstance(value, str) else unpacked(value), list):
+        entries = None if isinstance(value, str) else unpacked(value)
+        objects = [own for own in entries if isinstance(own, Mapping)] if isinstance(entries, list) else []
+        found = [[own] if entry(own, "question") is not None else list(questions_in(own)) for own in objects]
+        if any(found):
             above = {key: own for key, own in record.items() if key != name}
-            for inner in (own for own in entries if isinstance(own, Mapping)):
-                found = [inner] if entry(inner, "question") is not None else questions_in(inner)
-                yield from (above | dict(own) for own in found)
+            for inner, questions in zip(objects, found, strict=True):
+                yield from (above | dict(own) for own in questions or [inner])
 
 # %% ../../../nbs/lib/data/records/benchmarks.ipynb #412ba93d
 def lettered_columns(rows: Sequence[Sequence[str]]) -> list[str]:
