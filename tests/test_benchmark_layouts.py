@@ -132,7 +132,10 @@ def test_nested_questions_become_records_that_hold_their_passage(tmp_path):
         {"id": "b", "question": "How many ferries?", "answers": [], "is_impossible": True},
     ]
     lamp = {"context": "The lamp burns gas.", "qas": [{"id": "c", "question": "What?", "answers": [{"text": "gas"}]}]}
-    article = {"title": "Harbours", "paragraphs": [{"context": PASSAGE, "qas": qas}, lamp, {"context": "Fog.", "qas": []}]}
+    article = {
+        "title": "Harbours",
+        "paragraphs": [{"context": PASSAGE, "qas": qas}, lamp, {"context": "Fog.", "qas": []}],
+    }
     (path := tmp_path / "dev.json").write_text(json.dumps({"version": "2.0", "data": [article]}))
     records = memlab.read_records(path)
     assert [record.id for record in records] == ["a", "b", "c"] and records.unread["column 'title'"] == 3

@@ -47,7 +47,10 @@ def test_checkpoints_are_sorted_with_their_own_columns_and_a_chosen_baseline_sta
     assert set(memlab.compare(steps[1], steps[0], steps[2]).table.against) == {"step200"}
 
 
-@given(st.lists(st.integers(0, 10**7), unique=True, max_size=6), st.sampled_from(["step{}", "checkpoint-{}", "v2-{}k-chat"]))
+@given(
+    st.lists(st.integers(0, 10**7), unique=True, max_size=6),
+    st.sampled_from(["step{}", "checkpoint-{}", "v2-{}k-chat"]),
+)
 def test_labels_that_differ_in_a_number_are_counted_up_between_the_others(numbers, form):
     labels = ["base", *map(form.format, numbers), "all-done"]
     assert [labels[at] for at in counting_order(labels)] == ["base", *map(form.format, sorted(numbers)), "all-done"]
