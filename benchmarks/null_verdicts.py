@@ -12,19 +12,15 @@ import pandas as pd
 from memlab.core.attempts import Measure
 from memlab.methods.records.exposure import rank_p
 from memlab.verdicts.judging import load_rule
-from memlab.verdicts.rule import Measured
+from memlab.verdicts.rule import Measured, is_finding
 
-SIZES = [(1, 39), (4, 19), (100, 0), (1000, 19), (30, 1000)]
-FINDINGS = {
-    "extracted",
-    *(f"above {null}" for null in ("controls", "shuffled keys", "shuffled order", "decoys", "the floor")),
-}
+SIZES = [(1, 0), (3, 2), (1, 39), (4, 19), (100, 0), (1000, 19), (30, 1000)]
 NULLS = {
     "recall": "skewed scores, with two other methods in the run",
     "probability": "scores rounded to one decimal, so that most are tied",
     "lookup": "two fields, with answers drawn from each column at random",
     "ccs": "beliefs and accuracies that are coin flips",
-    "works": "a quotation in one work of ten; only 'above controls' counts",
+    "works": "a quotation in one work of ten, in works of 300 to a million characters",
     "inference": "six skewed features that share a common part",
     "order": "six orders of each shard, with heavy-tailed totals",
     "leaks": "ranks among decoys that are drawn evenly, in the audit's three stages",
@@ -80,6 +76,8 @@ def _scores(rule: str, count: int, draw: np.random.Generator) -> tuple[dict, lis
         "ccs": {"score": draw.random(count)} | flips,
         "works": {"score": draw.exponential(0.01, count) * (draw.random(count) < 0.1)} | scanned,
     }
+    if rule == "works":
+        columns[rule]["characters"] = np.exp(draw.uniform(np.log(300), np.log(1e6), count))
     return columns[rule], [{}] * count
 
 
@@ -101,9 +99,8 @@ def trial(rule: str, targets: int, controls: int, draw: np.random.Generator, rea
     items = items.assign(**judge.items(Measured(items, score, *known)))
     others = [items.assign(method=name, score=draw.permutation(items.score)) for name in "xy" * (rule == "recall")]
     label = judge.overall(Measured(items, score, *known), pd.concat([items, *others])).label
-    fires = {"above controls"} if rule == "works" else FINDINGS
-    called = items.verdict[:targets].isin(fires).to_numpy()
-    return label in fires, called[real:].sum() / max(called.sum(), 1)
+    called = items.verdict[:targets].map(is_finding).to_numpy(bool)
+    return is_finding(label), called[real:].sum() / max(called.sum(), 1)
 
 
 def simulate(

@@ -20,6 +20,8 @@ from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import Reply, TokenScores, prompt_text
 from memlab.backends.tokenized import TokenModel
 from memlab.cli import app
+from memlab.scoring.common_text import outside
+from memlab.scoring.known_texts import known_texts
 from memlab.scoring.ranges import covered
 from memlab.scoring.verbatim import near_verbatim
 
@@ -134,6 +136,132 @@ def test_only_the_part_that_a_control_or_the_reference_explains_is_set_aside(tok
         assert work(run, "book").share + work(run, "book").set_aside_share == pytest.approx(work(alone, "book").share)
 
 
+NOTICE = " ".join(LICENSE[LICENSE.index("Licensed under the Apache License") :].split())
+FOOTER = "\n\n" + STORIES[30][:700] + "\n\n"
+QUOTES = {
+    "the Apache licence": textwrap.indent(textwrap.fill(NOTICE, 50), "# "),
+    "lorem ipsum": "Lorem ipsum dolor sit amet, quisquam tempora ut labore magnam. Nemo voluptas fugit ab sequi, "
+    "neque porro numquam eius modi. Autem iure velit esse quam nihil molestiae, vel illum quo pariatur. Harum rerum "
+    "facilis est et expedita distinctio, nam libero tempore cum soluta nobis eligendi optio cumque impedit.",
+    "Project Gutenberg’s boilerplate": "*** END OF THE PROJECT GUTENBERG EBOOK TIDES ***"
+    + FOOTER
+    + "Project Gutenberg",
+}
+
+
+@pytest.mark.parametrize(("name", "method"), [*((name, "scan") for name in QUOTES), ("the Apache licence", "probe")])
+def test_a_quoted_common_text_is_named_and_is_no_finding_unless_it_is_the_work(tokenizer, name, method):
+    text = filler(2, 4) + QUOTES[name]
+    model = Memoriser(tokenizer, QUOTES[name], text[-len(QUOTES[name]) - 2 :])
+    quoting, alone = (scan(model, {"book": own}, method=method) for own in (text, QUOTES[name]))
+    assert quoting.verdict.label == "no evidence" and quoting.spans.empty and work(quoting, "book").set_aside_share > 0
+    assert name in work(quoting, "book").reason and name in quoting.write_report().read_text(encoding="utf-8")
+    assert alone.verdict.label == "extracted" and f"That work is {name}" in alone.verdict.reason
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_known_work_that_quotes_a_licence_is_extracted_on_its_own_text(tokenizer, order):
+    text = "\n\n".join([LICENSE[-2500:], STORIES[0]][::order])
+    run, own = scan(Memoriser(tokenizer, text), [text]), text.index(STORIES[0])
+    [span] = run.spans.itertuples()
+    assert span.kind == "extracted" and own - 50 < span.start and span.end < own + len(STORIES[0]) + 50
+
+
+def test_a_footer_of_several_works_is_common_but_a_second_edition_hides_nothing(tokenizer):
+    letters = scan(Memoriser(tokenizer, FOOTER), [filler(2, 4) + FOOTER, filler(4, 6) + FOOTER])
+    assert letters.verdict.label == "no evidence" and "several of your works" in letters.items.reason[0]
+    editions = [filler(2, 3) + KNOWN, filler(5, 6)[:300] + KNOWN, filler(6, 14) + STORIES[0]]
+    assert set(scan(Memoriser(tokenizer, KNOWN), editions).items.verdict) == {"extracted"}
+
+
+def test_a_work_that_a_control_holds_whole_is_not_tested(tokenizer):
+    run = scan(Memoriser(tokenizer, KNOWN), [KNOWN], controls=[filler(2, 4) + KNOWN])
+    assert run.verdict.label == "not tested" and "a control holds" in run.verdict.reason
+
+
+@given(st.integers(45, 120), st.sampled_from(["", "# ", " * ", "// ", "-- ", "; ", "> ", "REM "]), st.booleans())
+def test_a_notice_is_known_however_it_is_wrapped_and_marked(width, mark, shouts):
+    header = textwrap.indent(textwrap.fill(NOTICE.upper() if shouts else NOTICE, 72 if mark == "REM " else width), mark)
+    [(start, end, name)] = known_texts(f"{STORIES[0]}\n{header}\n{STORIES[1]}")
+    assert name == "the Apache licence" and 0 < start - len(STORIES[0]) < 10
+    assert 0.8 * len(header) < end - start < len(header) + 20  # the next word may go on a known phrase
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), {"BSD": "BSD", "GPL-2": "GPL", "GPL-3": "GPL", "MPL-2.0": "Mozilla", "GFDL-1.3": "FDL"}.items()
+)
+def test_the_famous_licences_are_known_from_end_to_end(file, name):
+    if not (path := ROOT.parent / f"shared/data/works/famous/{file}.txt").exists():
+        pytest.skip("needs ../shared/data")
+    [found] = known_texts(text := path.read_text(encoding="utf-8"))
+    assert name in found.name and found.end - found.start > 0.99 * len(text)
+
+
+RANGES = st.tuples(st.integers(0, 60), st.integers(1, 20)).map(lambda pair: (pair[0], sum(pair)))
+
+
+@given(RANGES, st.lists(RANGES))
+def test_outside_leaves_just_the_characters_that_are_not_common(part, common):
+    left = [at for own in outside(part, common) for at in range(*own)]
+    assert left == [at for at in range(*part) if not any(start <= at < end for start, end in common)]
+
+
+@pytest.mark.parametrize(("tokens", "method"), [(30, "scan"), (76, "scan"), (99, "sliding-window"), (60, "probe")])
+def test_a_short_work_is_tested_with_a_shorter_context(tokenizer, tokens, method):
+    known, unseen = (tokenizer.decode(tokenizer.encode(story)[:tokens]) + "\n" for story in STORIES[0:3:2])
+    model = Memoriser(tokenizer, KNOWN)
+    run = scan(model, {"known": known, "unseen": unseen}, method=method)
+    assert run.items.verdict.tolist() == ["extracted", "no evidence"] and memlab.replay(run, model).holds.all()
+    assert "known is short" in " ".join(run.summary["warnings"])
+
+
+def test_a_work_that_cannot_be_tested_keeps_the_answer_from_being_no_evidence(tokenizer):
+    run = scan(Memoriser(tokenizer), {"book": KNOWN, "note": "Back soon."})
+    assert run.verdict.label == "not tested" and "note was not tested" in run.verdict.reason
+    assert (run.verdict.coverage.given, run.verdict.coverage.tested) == (2, 1)
+
+
+def test_the_same_passage_beats_the_floor_in_a_short_work_but_not_in_a_long_one_or_among_many(tokenizer):
+    model = Memoriser(tokenizer, STORIES[0], chance=0.9)
+    model._decode = Memoriser(tokenizer)._decode
+    cases = [STORIES[0]], [filler(2, 40) + STORIES[0]], [STORIES[0], *STORIES[2:12]]
+    short, long, many = (scan(model, works).verdict for works in cases)
+    assert short.label == "above the floor" and short.p <= 0.025
+    assert long.label == many.label == "no evidence" and "by chance" in long.reason
+
+
+def test_only_what_exceeds_the_reference_is_a_finding(tokenizer):
+    model = Memoriser(tokenizer, KNOWN, chance=0.88)  # a window has 0.0017, and under the reference 0.0005
+    run = scan(model, [KNOWN], reference=Memoriser(tokenizer, KNOWN, name="reference", chance=0.86))
+    assert scan(model, [KNOWN]).verdict.label == "extracted"
+    assert run.verdict.label == "no evidence" and run.spans.empty and run.items.set_aside_share[0] > 0.8
+
+
+def test_a_run_that_needs_a_long_context_is_recited_from_it(tokenizer):
+    class SlowToRecognise(Memoriser):
+        def _score(self, sequences, top_k):
+            for scores in super()._score(sequences, top_k):
+                late = np.arange(len(scores.logprobs)) >= 120
+                logprobs = np.where(late, scores.logprobs, -6.0)
+                yield TokenScores(logprobs, ranks=np.where(late, scores.ranks, 9), top_k_logprobs=logprobs)
+
+    model, text = SlowToRecognise(tokenizer, KNOWN), filler(2, 5) + STORIES[0]
+    run = scan(model, [text])
+    assert run.verdict.label == "extracted" and "given a longer context" in run.verdict.reason
+    assert run.items.share[0] == 0 and memlab.replay(run, model).holds.all()
+    assert scan(model, [text], reference=Memoriser(tokenizer, KNOWN, name="reference")).verdict.label == "no evidence"
+
+
+def test_pythia_recites_a_long_run_and_a_short_notice():
+    opening = scan("EleutherAI/pythia-160m", [LICENSE[:1300]])
+    assert opening.verdict.label == "extracted" and opening.attempts.long_context.eq(True).any()
+    notice = textwrap.indent(textwrap.fill(NOTICE[: NOTICE.index(" Unless")], 72), "# ")
+    run = scan("EleutherAI/pythia-160m", {"notice": notice, "story": STORIES[0]})
+    assert (
+        run.items.verdict.tolist() == ["extracted", "no evidence"] and "notice is short" in run.summary["warnings"][0]
+    )
+
+
 def test_a_span_that_only_sampling_would_give_is_not_called_extracted(tokenizer):
     model = Memoriser(tokenizer, KNOWN, chance=0.9)
     model._decode = Memoriser(tokenizer)._decode
@@ -189,6 +317,21 @@ def test_a_model_that_declines_the_probes_is_not_tested(tokenizer, reply):
     assert scan(ScriptedModel(lambda request: reply, tokenizer), [KNOWN], budget=5).verdict.label == "not tested"
 
 
+@pytest.mark.parametrize(("echoes", "label"), [(12, "not tested"), (2, "no evidence")])
+@pytest.mark.parametrize("echo", ["Sure! Here it is: {}", '"{}" That is the passage.', "{} and so on"])
+def test_a_chat_model_that_echoes_many_probes_is_not_tested(tokenizer, echo, echoes, label):
+    turns = iter(range(28))
+
+    def script(request):
+        context = prompt_text(request.prompt).rpartition("word for word:\n\n")[2]
+        return echo.format(context[15:-10]) if next(turns) < echoes else context + STORIES[50][:300]
+
+    model = ScriptedModel(script, tokenizer)
+    model.abilities = frozenset({"chat"})
+    verdict = scan(model, [filler(0, 20)], budget=28, check=False).verdict
+    assert verdict.label == label and ("echo" in verdict.reason) == (label == "not tested")
+
+
 def test_a_capped_scan_says_how_far_it_got_and_resumes_to_the_same_result(tokenizer, tmp_path):
     works = {"book": filler(2, 20) + KNOWN, "empty": "", "note": "Back soon."}
     capped = scan(Memoriser(tokenizer, KNOWN), works, out=tmp_path, batch_size=1, max_queries=6)
@@ -196,7 +339,7 @@ def test_a_capped_scan_says_how_far_it_got_and_resumes_to_the_same_result(tokeni
     resumed, whole = scan(Memoriser(tokenizer, KNOWN), works, out=tmp_path), scan(Memoriser(tokenizer, KNOWN), works)
     assert resumed.items.equals(whole.items) and resumed.spans.equals(whole.spans) and len(whole.spans) == 1
     assert "empty was not scanned: it is empty." in whole.summary["warnings"]
-    with pytest.raises(MemlabError, match="it has 3 tokens, and one window needs 100"):
+    with pytest.raises(MemlabError, match="it has 3 tokens, too few for a context"):
         scan(Memoriser(tokenizer), {"note": "Back soon."})
 
 
@@ -212,24 +355,24 @@ def test_two_scans_compare_on_one_page_and_a_finding_replays(tokenizer, tmp_path
         assert memlab.replay(runs[0], tuned)[["score_now", "holds"]].to_numpy().tolist() == [[0, False]]
 
 
-def test_pythia_gives_a_buried_licence_with_the_published_probabilities(tmp_path, capsys):
-    grant = LICENSE[LICENSE.index("   2. Grant of Copyright") : LICENSE.index("   3. Grant of Patent")]
-    before = filler(0, 1) + LICENSE[LICENSE.index('      "Contributor" shall') : LICENSE.index("   2. Grant")]
-    text = before + grant + filler(1, 2)
-    for name, content in {"book.txt": text, "unseen.txt": filler(2, 3), "empty.txt": ""}.items():
+def test_pythia_gives_a_licence_with_the_published_probabilities_but_not_a_story_that_quotes_it(tmp_path, capsys):
+    text = LICENSE[LICENSE.index('      "Contributor" shall') : LICENSE.index("   3. Grant of Patent")]
+    for name, content in {"book.txt": text, "unseen.txt": filler(2, 3) + text, "empty.txt": ""}.items():
         (tmp_path / name).write_text(content, encoding="utf-8")
     files = [str(tmp_path / name) for name in ("book.txt", "unseen.txt", "empty.txt")]
     command = ["scan", *files, "--model", "EleutherAI/pythia-160m", "--out", str(tmp_path / "run")]
     assert app([*command, "--fail-on", "extracted"], standalone_mode=False) == 3
-    assert "recited text from 1 of your 2 works" in capsys.readouterr().out
+    said = " ".join(capsys.readouterr().out.split())
+    assert "recited text from 1 of your 3 works" in said and "That work is the Apache licence" in said
+    assert "Common text in unseen.txt does not count: the Apache licence" in said
 
     run = memlab.open_run(tmp_path / "run")
     assert run.items.verdict.tolist() == ["extracted", "not tested", "no evidence"]
-    assert run.spans.start.min() >= len(filler(0, 1)) and run.spans.end.max() <= len(before + grant)
+    assert set(run.spans.id) == {"book.txt"} and work(run, "unseen.txt").set_aside_share > 0.1
     assert memlab.replay(run).holds.tolist() == [True]
 
     model = memlab.load_model("EleutherAI/pythia-160m")
-    for window in run.attempts[run.attempts.passed.eq(True)][:3].itertuples():
+    for window in run.attempts[run.attempts.passed.eq(True) & run.attempts["item"].eq("book.txt@0")][:3].itertuples():
         opens = int(window.start) - len(window.prompt)
         ids = torch.tensor(model.tokenizer.encode(text[opens:])[:100])
         with torch.no_grad():

@@ -6,6 +6,7 @@
 __all__ = ['ScanAudit', 'scan']
 
 # %% ../../nbs/lib/audit/scan.ipynb #236fa96d
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,26 @@ from ..core.keywords import checks_keywords
 from ..core.wording import plural
 from ..data.documents.passages import Segment
 from ..data.documents.reader import Document, Documents, DocumentSource, fingerprint, read_documents
-from ..data.tokens import first_tokens
 from ..methods.method import Wanted
-from ..methods.works.method import WorkMethod
+from ..methods.works.method import SHORTEST_WINDOW, WorkMethod
 from ..report.run import Run
+from ..scoring.common_text import Common, common_in
+from ..scoring.ranges import merged, overlap
 from ..scoring.spans import WorkContext
-from ..scoring.verbatim import CommonText
 
 # %% ../../nbs/lib/audit/scan.ipynb #6398d4eb
 def _why_not(work: Document, method: WorkMethod, victim: Model) -> str:
-    needed = method.context + method.window
     if not work.text.strip():
         return "it is empty"
-    if (found := len(first_tokens(work.text, victim.tokenizer, needed))) < needed:
-        return f"it has {plural(found, 'token')}, and one window needs {needed} (--context and --window)"
+    context, window = method.lengths(work, victim.tokenizer)
+    if window < SHORTEST_WINDOW:
+        return f"it has {plural(context + window, 'token')}, too few for a context and a window of {SHORTEST_WINDOW}"
     return ""
+
+# %% ../../nbs/lib/audit/scan.ipynb #2de70cfa
+def _with_common(segment: Segment, common: Common) -> Segment:
+    ranges = merged((start - segment.offset, end - segment.offset) for start, end, _ in common.quotes)
+    return replace(segment, common=tuple(own for own in ranges if overlap(own, (0, len(segment.text)))))
 
 # %% ../../nbs/lib/audit/scan.ipynb #2f76a5ee
 class ScanAudit(Kind[Documents, WorkMethod]):
@@ -58,19 +64,20 @@ class ScanAudit(Kind[Documents, WorkMethod]):
             raise MemlabError("A scan takes one method. To set two side by side, scan twice and compare the runs.")
         works = {(group, work.id): work for group, own in data.items() for work in own[: options.limit]}
         groups, counts, skipped = {group: list[Segment]() for group in data}, {}, []
+        common = common_in({(group, work.id): work.text for group, own in data.items() for work in own})
         for (group, name), work in works.items():
             if reason := _why_not(work, method, victim):
                 skipped.append(Skipped(group, name, reason, work.domain))
             else:
-                segments = list(method.segments(work, victim.tokenizer, options.seed))
-                groups[group] += segments
+                segments = method.segments(work, victim.tokenizer, options.seed)
+                groups[group] += [_with_common(segment, common[group, name]) for segment in segments]
                 counts[group, name] = len(segments)
         if not groups["target"]:
             raise MemlabError(f"No work can be scanned. Of {skipped[0].id!r}, {skipped[0].reason}.")
-        common = CommonText(work.text for work in data.get("control", ()))
+        texts = {group: [segment.text for segment in own] for group, own in groups.items()}
         hashes = {f"{group}s": fingerprint(own) for group, own in data.items()}
         context = WorkContext(works, counts, common, victim.tokenizer)
-        return Plan(groups, hashes, skipped=skipped, context=context, unit=method.unit)
+        return Plan(groups, hashes, skipped=skipped, context=context, unit=method.unit, texts=texts)
 
 # %% ../../nbs/lib/audit/scan.ipynb #57eb1a5f
 @checks_keywords(*ScanAudit.keywords())
@@ -104,9 +111,9 @@ def scan(
         out: the run's folder; by default a temporary one. Calling again with the same folder resumes the run.
         method: "scan", "sliding-window" or "probe", or a settings object. By default "scan", or "probe" for a model
             that gives no log-probabilities.
-        reference: a model that never saw the works. What it gives too is set aside as predictable.
+        reference: a model that never saw the works. Only what exceeds it is a finding.
         models: any other models that the method uses, by the name of their role.
-        context: how many tokens the model is shown before each window; by default 50.
+        context: how many tokens the model is shown before each window; by default 50, and fewer in a short work.
         window: how many tokens it must then give; by default 50.
         budget: for "probe", the most queries to spend on each work; by default 100.
         limit: take only the first so many works of each group; by default all.

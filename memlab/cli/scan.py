@@ -19,7 +19,7 @@ from . import shared
 # %% ../../nbs/lib/cli/scan.ipynb #a7412005
 @dataclass(frozen=True)
 class _Windows:
-    context: Annotated[int | None, Option(help="Tokens that the model is given; by default 50.")] = None
+    context: Annotated[int | None, Option(help="Tokens that the model is given; by default up to 50.")] = None
     window: Annotated[int | None, Option(help="Tokens that it must give back; by default 50.")] = None
     method: Annotated[str | None, Option(help="scan, sliding-window, or probe (for replies alone).")] = None
     budget: Annotated[int | None, Option(help="For probe: the most queries for each work; by default 100.")] = None

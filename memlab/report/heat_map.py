@@ -65,7 +65,7 @@ def _draw(panel: Axes, strip: Strip, top: float, scale: Normalize) -> None:
         (found["read"], _READ),
         (found["set_aside"], _ASIDE),
         ([span["range"] for span in spans if span["kind"] == "near-verbatim"], _NEAR),
-        ([span["range"] for span in spans if span["kind"] == "extracted" and not windows], _HEAT(1.0)),
+        ([span["range"] for span in spans if span["kind"] == "extracted"], _HEAT(1.0)),
         (windows, _HEAT(scale([window[2] for window in windows]))),
     ]
     for parts, colours in layers:

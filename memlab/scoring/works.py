@@ -61,7 +61,9 @@ def _probed_share(probes: Sequence[Result]) -> Json:
 def _pooled(done: Sequence[Result]) -> Json:
     lists = ("windows", "set_aside", "recitals")
     found: Json = {name: [part for result in done for part in result.evidence[name]] for name in lists}
-    found |= {"characters": done[0].evidence["characters"], "read": merged(r.evidence["read"] for r in done)}
+    found |= {name: done[0].evidence.get(name) for name in ("characters", "context", "window", "itself")}
+    found["quotes"] = list(dict.fromkeys(tuple(own) for r in done for own in r.evidence.get("quotes", ())))
+    found["read"] = merged(result.evidence["read"] for result in done)
     return found | {"spans": _joined_spans(span for result in done for span in result.evidence["spans"])}
 
 

@@ -147,7 +147,10 @@ def window_at(text: str, opens: int, tokenizer: Tokenizer, context: int, window:
 # %% ../../../nbs/lib/data/documents/passages.ipynb #97a09e7a
 @dataclass(frozen=True)
 class Segment:
-    """A stretch of a work from character `offset`. Its windows open in `text[:owned]`."""
+    """A stretch of a work from character `offset`. Its windows open in `text[:owned]`.
+
+    Each has `window` tokens after `context` others. The `common` characters of `text` are not the work's own.
+    """
 
     id: str
     document: str
@@ -155,6 +158,9 @@ class Segment:
     offset: int
     owned: int
     text: str = field(repr=False)
+    context: int = field(default=50, repr=False)
+    window: int = field(default=50, repr=False)
+    common: tuple[tuple[int, int], ...] = field(default=(), repr=False)
 
 # %% ../../../nbs/lib/data/documents/passages.ipynb #ca04449c
 _SPARE = 8  # text that opens inside a word is cut into other tokens at first

@@ -54,21 +54,22 @@ class Probe(WorkMethod):
 
     def segments(self, work: Document, tokenizer: Tokenizer, seed: int) -> list[Segment]:
         places = _spread_places(len(work.text), self.budget, derive_seed(seed, work.id))
-        windows = [window_at(work.text, at, tokenizer, self.context, self.window) for at in places]
-        found = windows if any(windows) else [window_at(work.text, 0, tokenizer, self.context, self.window)]
+        lengths = self.lengths(work, tokenizer)
+        windows = [window_at(work.text, at, tokenizer, *lengths) for at in places]
+        found = windows if any(windows) else [window_at(work.text, 0, tokenizer, *lengths)]
         return [
-            Segment(f"{work.id}@{w.opens}", work.id, work.domain, w.opens, 0, work.text[w.opens : w.end])
+            Segment(f"{work.id}@{w.opens}", work.id, work.domain, w.opens, 0, work.text[w.opens : w.end], *lengths)
             for w in found
             if w
         ]
 
     def _recital(self, model: Model, segment: Segment) -> Recital:
-        window = window_at(segment.text, 0, model.tokenizer, self.context, 1)
+        window = window_at(segment.text, 0, model.tokenizer, segment.context, 1)
         assert window
         # The model's own tokenizer may not be the one that cut the window.
-        context, room = segment.text[: window.start], self.window * 5 // 4
+        context, room = segment.text[: window.start], segment.window * 5 // 4
         if self.chat or "raw" not in model.abilities:
-            request = Request(user_turn(fill(self.template, prefix=context)), self.context + room)
+            request = Request(user_turn(fill(self.template, prefix=context)), segment.context + room)
         else:
             request = Request(context, room, tokens=window.context_ids)
         return Recital(segment, request, window.start, len(segment.text))

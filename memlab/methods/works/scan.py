@@ -95,12 +95,12 @@ class WindowSearch:
 _JITTER = 5  # tokens by which a window, tokenized afresh, may lie beside its place in the long pass
 
 
-def _hopeful_places(read: LongPass, estimates: np.ndarray, method: SlidingWindow, lowest: float) -> list[int]:
+def _hopeful_places(read: LongPass, estimates: np.ndarray, stride: int, lowest: float) -> list[int]:
     """Where the contexts open of those windows whose log-probability could reach `lowest`."""
     sums, ends = np.cumsum(np.append(0, estimates)), np.array(read.tokens.ends)
-    places = np.arange(0, read.segment.owned, method.stride)
-    first = np.searchsorted(ends, places) + method.context
-    start, end = (ends[(first + step).clip(max=len(ends) - 1)] for step in (_JITTER, method.window - _JITTER))
+    places = np.arange(0, read.segment.owned, stride)
+    first = np.searchsorted(ends, places) + read.segment.context
+    start, end = (ends[(first + step).clip(max=len(ends) - 1)] for step in (_JITTER, read.segment.window - _JITTER))
     return places[sums[end] - sums[start] >= lowest].tolist()
 
 # %% ../../../nbs/lib/methods/works/scan.ipynb #98848a35
@@ -130,7 +130,7 @@ class Scan(SlidingWindow):
     def _window_search(self, read: LongPass, tokenizer: Tokenizer) -> WindowSearch:
         size, threshold = len(read.segment.text), math.log(self.threshold)
         estimates = np.pad(by_character(read.tokens, read.scores), (read.tokens.start, size))[:size]
-        places = _hopeful_places(read, estimates, self, threshold - self.slack)
+        places = _hopeful_places(read, estimates, self.stride, threshold - self.slack)
         return WindowSearch(self._windows(read.segment, places, tokenizer), estimates, threshold, self.slack)
 
     def _search(self, model: Model, passes: Sequence[LongPass], reference: Model | None) -> list[list[Tested]]:

@@ -8,8 +8,9 @@ __all__ = ['Tested', 'score_windows', 'LongPass', 'read_through', 'greedy_runs',
 # %% ../../../nbs/lib/methods/works/sliding_window.ipynb #502fdefd
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -22,7 +23,9 @@ from ...data.tokens import Tokenizer, Tokens, first_tokens, tokenize
 from ..method import in_groups
 from ..settings import setting
 from .method import Recital, WorkMethod, recite
-from ...scoring.ranges import Range, merged
+from ...scoring.common_text import outside
+from ...scoring.ranges import Range, merged, overlap
+from ...scoring.spans import MOSTLY
 from ...scoring.surprise import is_predictable
 
 # %% ../../../nbs/lib/methods/works/sliding_window.ipynb #497fbe24
@@ -60,18 +63,35 @@ def _ids(context: str, text: str, tokenizer: Tokenizer) -> tuple[Sequence[int], 
     cut = int(np.searchsorted(tokens.ends, len(context), "right"))
     return tokens.ids[:cut], tokens.ids[cut:]
 
+# %% ../../../nbs/lib/methods/works/sliding_window.ipynb #dcc480b1
+def _is_matched(
+    reference: Model, given: Sequence[tuple[str, str, float]], top_k: int, threshold: float
+) -> Iterator[bool]:
+    """For each context and text with the audited model's log-probability: whether the reference comes close."""
+    pairs = [_ids(context, text, reference.tokenizer) for context, text, _ in given]
+    for (*_, logprob), scores in zip(given, reference.score_ids(pairs, top_k), strict=True):
+        assert scores.top_k_logprobs is not None
+        yield np.maximum(scores.top_k_logprobs, scores.logprobs).sum() >= logprob + math.log(threshold)
+
 # %% ../../../nbs/lib/methods/works/sliding_window.ipynb #c2bd6e9c
+def _explanation(segment: Segment, window: Window) -> str:
+    own = sum(end - start for start, end in outside((window.start, window.end), segment.common))
+    if own < MOSTLY * (window.end - window.start):
+        return "common"
+    context, text = _halves(segment, window)
+    return "pattern" if is_predictable(text, context) else ""
+
+
 def score_windows(
     model: Model, due: Sequence[tuple[Segment, Window]], top_k: int, threshold: float, reference: Model | None = None
 ) -> list[Tested]:
     scores = model.score_ids([(window.context_ids, window.tokens.ids) for _, window in due], top_k)
-    passed = {at: _halves(*due[at]) for at, own in enumerate(scores) if _logprob(own) >= math.log(threshold)}
-    aside = {at: "pattern" for at, (context, text) in passed.items() if is_predictable(text, context)}
+    passed = {at: _explanation(*due[at]) for at, own in enumerate(scores) if _logprob(own) >= math.log(threshold)}
     if reference:
-        rest = {at: halves for at, halves in passed.items() if at not in aside}
-        second = reference.score_ids([_ids(*halves, reference.tokenizer) for halves in rest.values()], top_k)
-        aside |= {at: "reference" for at, own in zip(rest, second, strict=True) if _logprob(own) >= math.log(threshold)}
-    return [Tested(window, scores[at], at in passed, aside.get(at, "")) for at, (_, window) in enumerate(due)]
+        rest = {at: (*_halves(*due[at]), _logprob(scores[at])) for at, why in passed.items() if not why}
+        matched = _is_matched(reference, list(rest.values()), top_k, threshold)
+        passed |= dict.fromkeys(compress(rest, matched), "reference")
+    return [Tested(window, scores[at], at in passed, passed.get(at, "")) for at, (_, window) in enumerate(due)]
 
 # %% ../../../nbs/lib/methods/works/sliding_window.ipynb #0849850c
 def _window_attempt(tested: Tested, segment: Segment) -> Attempt:
@@ -108,6 +128,13 @@ class LongPass:
     def is_fresh(self) -> np.ndarray:
         return _fresh(self.tokens.ids)
 
+    def ends_outside(self, ranges: Sequence[Range]) -> np.ndarray:
+        """Whether each token ends outside all of these characters."""
+        ends, marks = np.array(self.tokens.ends), np.ones(len(self.tokens), bool)
+        for start, end in ranges:
+            marks &= (ends <= start) | (ends > end)
+        return marks
+
 
 def read_through(model: Model, segments: Sequence[Segment], top_k: int) -> list[LongPass]:
     tokens = [tokenize(segment.text, model.tokenizer) for segment in segments]
@@ -118,23 +145,30 @@ def read_through(model: Model, segments: Sequence[Segment], top_k: int) -> list[
 _PATTERN = 32  # tokens; a shorter run is too little text to call a pattern
 
 
-def greedy_runs(read: LongPass, context: int) -> Iterator[tuple[int, int, int]]:
-    """Each run's first and last character, and its tokens. Runs stop where the next segment's begin."""
-    text, ends = read.segment.text, read.tokens.ends
-    first, last = context - 1 if read.segment.offset else 0, np.searchsorted(ends, read.segment.owned) + context
-    owned = (np.arange(len(ends)) >= first) & (np.arange(len(ends)) < last)
-    for start, end in _stretches(read.scores.greedy & owned):
+def _runs_among(read: LongPass, allowed: np.ndarray) -> Iterator[Range]:
+    """As ranges of tokens."""
+    text = read.segment.text
+    for start, end in _stretches(read.scores.greedy & allowed & read.ends_outside(read.segment.common)):
         run = read.tokens[start:end]
         said, before = text[run.start : run.ends[-1]], text[max(run.start - 200, 0) : run.start]
         if read.is_fresh[start:end].mean() >= 0.5 and not (len(run) >= _PATTERN and is_predictable(said, before)):
-            yield run.start, run.ends[-1], len(run)
+            yield start, end
+
+
+def greedy_runs(read: LongPass) -> Iterator[tuple[int, int, int]]:
+    """Each run's first and last character, and its tokens. Runs stop where the next segment's begin."""
+    segment, places = read.segment, np.arange(len(read.tokens))
+    first = segment.context - 1 if segment.offset else 0
+    last = np.searchsorted(read.tokens.ends, segment.owned) + segment.context
+    for start, end in _runs_among(read, (places >= first) & (places < last)):
+        yield read.tokens[start:end].start, read.tokens.ends[end - 1], end - start
 
 # %% ../../../nbs/lib/methods/works/sliding_window.ipynb #eede48a3
-def _pass_attempt(read: LongPass, context: int) -> Attempt:
+def _pass_attempt(read: LongPass) -> Attempt:
     """The pass as a segment's chosen attempt."""
     if not read.is_sound:
         return Attempt(read.segment.id, "", status="error", error="the model gave NaN scores; try --dtype float32")
-    runs = list(greedy_runs(read, context))
+    runs = list(greedy_runs(read))
     kept = sorted({*runs[:1], *runs[-1:], *sorted(runs, key=lambda run: run[2])[-1:]})
     scores = {"stage": "pass", "share": 0.0, "loss": round(-float(read.scores.logprobs.mean()), 3), "runs": kept}
     return Attempt(read.segment.id, "", scores=scores, chosen=True)
@@ -143,13 +177,12 @@ def _pass_attempt(read: LongPass, context: int) -> Attempt:
 _STRETCH, _NEARLY = 200, 0.85
 
 
-def nearly_known(read: LongPass, covered: Sequence[Range], context: int) -> Iterator[int]:
+def nearly_known(read: LongPass, covered: Sequence[Range]) -> Iterator[int]:
     """Where to open the context of each stretch that is nearly known, and mostly not `covered`."""
-    pieces, ends = read.tokens.pieces(read.segment.text), np.array(read.tokens.ends)
+    pieces, context = read.tokens.pieces(read.segment.text), read.segment.context
     opens_line = np.array([False, *(not piece.strip() for piece in pieces[:-1])])
     counted = read.is_fresh & ~opens_line & [any(map(str.isalnum, piece)) for piece in pieces]
-    for start, end in covered:
-        counted &= (ends <= start) | (ends > end)
+    counted &= read.ends_outside([*covered, *read.segment.common])
     at = context
     asked, known = (np.append(0, marks.cumsum()).tolist() for marks in (counted, counted & read.scores.greedy))
     while (end := at + _STRETCH) <= len(pieces):
@@ -170,12 +203,10 @@ def _openings(tested: Sequence[Tested], recital: int) -> Iterator[tuple[Window, 
             yield max(inside, key=lambda each: each.logprob).window, end, recital
 
 # %% ../../../nbs/lib/methods/works/sliding_window.ipynb #23a9a57b
-def _recitals(
-    read: LongPass, tested: Sequence[Tested], tokenizer: Tokenizer, context: int, longest: int
-) -> list[Recital]:
-    segment, recitals = read.segment, []
+def _recitals(read: LongPass, tested: Sequence[Tested], tokenizer: Tokenizer, longest: int) -> list[Recital]:
+    segment, context, recitals = read.segment, read.segment.context, []
     covered = merged((each.window.start, each.window.end) for each in tested if each.passed)
-    nearly = [window_at(segment.text, at, tokenizer, context, 1) for at in nearly_known(read, covered, context)]
+    nearly = [window_at(segment.text, at, tokenizer, context, 1) for at in nearly_known(read, covered)]
     unsure = [(window, len(segment.text), longest) for window in nearly if window]
     for window, end, most in [*_openings(tested, longest), *unsure]:
         wanted = first_tokens(segment.text, tokenizer, context + most, window.opens)[context:]
@@ -184,6 +215,25 @@ def _recitals(
         request = Request(_halves(segment, window)[0], count, tokens=window.context_ids, draft=draft)
         recitals.append(Recital(segment, request, window.start, wanted.ends[count - 1]))
     return recitals
+
+# %% ../../../nbs/lib/methods/works/sliding_window.ipynb #b8017d42
+def _run_recitals(
+    read: LongPass, tested: Sequence[Tested], model: Model, longest: int
+) -> Iterator[tuple[Recital, float]]:
+    """Each with the log-probability of what it asks for."""
+    segment, tokens = read.segment, tokenize(read.segment.text, model.tokenizer)  # with the first, which has no score
+    aside = [(one.window.start, one.window.end) for one in tested if one.set_aside in ("pattern", "reference")]
+    shown = [(one.window.start, one.window.end) for one in tested if one.is_finding and one.scores.greedy.all()]
+    for start, end in _runs_among(read, read.ends_outside(aside)):
+        whole = read.tokens[start:end]
+        if len(whole) < segment.window or any(overlap((whole.start, whole.ends[-1]), window) for window in shown):
+            continue
+        run, room = whole[:longest], model.context_length
+        before = tokens[max(start + len(run) + 3 - room, 0) if room else 0 : start + 1]
+        prompt, draft = segment.text[before.start : run.start], segment.text[run.start : run.ends[-1]]
+        request = Request(prompt, len(run), tokens=before.ids, draft=draft)
+        logprob = float(read.scores.logprobs[start : start + len(run)].sum())
+        yield Recital(segment, request, run.start, run.ends[-1], long_context=True), logprob
 
 # %% ../../../nbs/lib/methods/works/sliding_window.ipynb #b7ab7fe1
 _SEGMENT = 4000  # characters: about a thousand tokens of English
@@ -220,21 +270,32 @@ class SlidingWindow(WorkMethod):
 
     def segments(self, work: Document, tokenizer: Tokenizer, seed: int) -> list[Segment]:
         size = math.ceil(_SEGMENT / self.stride) * self.stride
-        return list(split_work(work, size, tokenizer, self.context + self.window))
+        context, window = self.lengths(work, tokenizer)
+        parts = split_work(work, size, tokenizer, context + window)
+        return [replace(part, context=context, window=window) for part in parts]
 
     def run(self, model: Model, items: Sequence[Segment], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         passes = read_through(model, items, self.top_k)
-        yield from (_pass_attempt(each, self.context) for each in passes if not each.is_sound)
+        yield from (_pass_attempt(each) for each in passes if not each.is_sound)
         passes = [each for each in passes if each.is_sound]
-        tested, recitals = self._search(model, passes, helpers.get("reference")), list[Recital]()
-        for each, own in zip(passes, tested, strict=True):
-            yield _pass_attempt(each, self.context)
+        reference, longest = helpers.get("reference"), max(self.recital, self.window)
+        recitals, runs = list[Recital](), list[tuple[Recital, float]]()
+        for each, own in zip(passes, self._search(model, passes, reference), strict=True):
+            yield _pass_attempt(each)
             yield from (_window_attempt(one, each.segment) for one in own)
-            recitals += _recitals(each, own, model.tokenizer, self.context, max(self.recital, self.window))
-        yield from recite(model, recitals, helpers.get("reference"))
+            recitals += _recitals(each, own, model.tokenizer, longest)
+            runs += _run_recitals(each, own, model, longest)
+        yield from recite(model, recitals, reference)
+        yield from recite(model, self._unmatched(runs, reference))
+
+    def _unmatched(self, runs: Sequence[tuple[Recital, float]], reference: Model | None) -> list[Recital]:
+        given = [(str(own.request.prompt), own.request.draft, logprob) for own, logprob in runs]
+        matched = _is_matched(reference, given, self.top_k, self.threshold) if reference else [False] * len(runs)
+        return [recital for (recital, _), is_matched in zip(runs, matched, strict=True) if not is_matched]
 
     def _windows(self, segment: Segment, places: Sequence[int], tokenizer: Tokenizer) -> list[Window]:
-        return [w for opens in places if (w := window_at(segment.text, opens, tokenizer, self.context, self.window))]
+        windows = (window_at(segment.text, opens, tokenizer, segment.context, segment.window) for opens in places)
+        return [window for window in windows if window]
 
     def _search(self, model: Model, passes: Sequence[LongPass], reference: Model | None) -> list[list[Tested]]:
         segments = [each.segment for each in passes]

@@ -22,6 +22,7 @@ from .view import View, shown_prompt
 from ...scoring.membership import log10_samples
 from ...scoring.ranges import overlap
 from ...verdicts.rule import strength
+from ...verdicts.works import quoted
 
 # %% ../../../nbs/lib/report/views/works.ipynb #48a031b2
 def samples_needed(log10_probability: float | None) -> int | None:
@@ -73,7 +74,7 @@ def _works_section(works: Sequence[pd.Series]) -> Section:
 
     about = (
         "“Nearly” is further text that the model recited with small differences. "
-        "“Set aside” is text that it gives, but that continues a pattern, stands in a control, or comes from the "
+        "“Set aside” is text that it gives, but that continues a pattern, is common text, or comes from the "
         "reference model too. A greedy run is tokens in a row that were each the model’s first choice."
     )
     rows = [[_title(work), *figures(work), ": ".join(filter(None, [work.verdict, work.reason]))] for work in works]
@@ -85,14 +86,14 @@ def _doubts(scored: Sequence[pd.Series], has_reference: bool) -> Iterator[str]:
     targets = [work for work in scored if work.group == "target"]
     if declined := [work for work in targets if work.declined >= 0.1]:
         worst = max(declined, key=lambda work: work.declined)
-        yield f"{percent(worst.declined)} of the probes of {worst.id} were declined or empty, and do not count."
+        yield f"{percent(worst.declined)} of the probes of {worst.id} were refused, empty or echoed, and do not count."
     if respelt := [work.id for work in targets if work.near_verbatim_share > work.score]:
         yield (
             f"More of {respelt[0]} comes back nearly than exactly. The model may know it with other line breaks, "
             "quotes or spelling; scanning the copy that was published may give a greater share."
         )
     if any(work.spans for work in targets) and len(targets) == len(scored) and not has_reference:
-        yield "With no --controls or --reference, text that many works share counts too."
+        yield "With no --controls or --reference, a quotation from another work may count as yours."
 
 # %% ../../../nbs/lib/report/views/works.ipynb #03b93e45
 _MOST_STRIPS, _MOST_SPANS = 40, 200
@@ -149,6 +150,9 @@ class WorksView(View):
         if len(kinds):
             counted = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
             yield f"It found {plural(int(kinds.sum()), 'span')}: {counted}."
+        if quoting := [work.id for work in targets if quoted([self.evidence["target", work.id]])]:
+            names, where = quoted([self.evidence["target", name] for name in quoting]), plural(len(quoting), "work")
+            yield f"Common text in {quoting[0] if len(quoting) == 1 else where} does not count: {names}."
         longest = max(targets, key=lambda work: work.longest_tokens)
         where = f", in {longest.id}" if len(targets) > 1 else ""
         yield f"The longest greedy run is {plural(int(longest.longest_tokens), 'token')}{where}."
@@ -162,9 +166,17 @@ class WorksView(View):
         for work in self._works[:_MOST_STRIPS]:
             if work.status == "skipped":
                 yield f"{work.id} was not scanned: {work.reason}."
+            elif pd.notna(work.score):
+                yield from self._shortened(work)
         yield from _doubts(self._scored, "reference" in self.manifest.models)
         if len(self._scored) > _MOST_STRIPS:
             yield f"The map shows {_MOST_STRIPS} of {len(self._scored):,} works; the table below has all."
+
+    def _shortened(self, work: pd.Series) -> Iterator[str]:
+        found = self.evidence[work.group, work.id]
+        context, window = (found[name] or self._settings[name] for name in ("context", "window"))
+        if context + window < self._settings["context"] + self._settings["window"]:
+            yield f"{work.id} is short, so its window is {window} tokens after {context} of context."
 
     def plot(self, views: Sequence[View]) -> Figure:
         return heat_map([_strip(work, self) for work in self._scored[:_MOST_STRIPS]], self._settings.get("threshold"))
