@@ -108,6 +108,7 @@ PATTERNS = {
     "counting": ", ".join(f"Page {n}" for n in range(412, 520)),
     "dates": "\n".join(f"{day:%A, %d %B %Y}" for day in pd.date_range("2031-01-20", periods=40)),
     "markup": "".join(f'<li id="item-{n}"><a href="#item-{n}">Item {n}</a></li>\n' for n in range(20)),
+    "letters": "\n".join(f"({letter}) see item {letter.upper()} below" for letter in "abcdefghijklmnopqrstuvwxyz"),
     "chorus": "And the tide comes in and the tide goes out, and so it goes.\n" * 20,
 }
 

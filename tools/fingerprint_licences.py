@@ -7,6 +7,7 @@ python tools/fingerprint_licences.py /tmp/scancode/licensedcode/data
 import argparse
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -36,18 +37,29 @@ FAMILIES = {  # by ScanCode's keys; of two that have a text equally, the earlier
 }
 FEWEST_NOTICES = 2  # a phrase of one notice alone is mostly its project's own
 FEWEST_OF_ANY = 12  # for wording outside the named families
+JOURNALS = (  # ScanCode collects from software, and lacks the notice of open-access articles
+    "This is an open access article distributed under the terms of the Creative Commons Attribution License{}, "
+    "which permits unrestricted use, distribution, and reproduction in any medium, provided the original {}."
+)
+LINKS, ENDINGS = (
+    ("", " (http://creativecommons.org/licenses/by/4.0)"),
+    ("work is properly cited", "author and source are credited"),
+)
 
 
-def phrases(folder: Path) -> Iterator[pd.DataFrame]:
-    """Each file's fingerprints, with its family and how many notices it counts for."""
+def texts(folder: Path) -> Iterator[tuple[str, str, int]]:
+    """Each text's key, its wording, and how many notices it counts for."""
     for path in sorted([*folder.glob("licenses/*.LICENSE"), *folder.glob("rules/*.RULE")]):
         _, head, text = re.split(r"(?m)^---\s*$", path.read_text(encoding="utf-8"), maxsplit=2)
         if key := re.search(r"(?m)^(?:key|license_expression): (.*)", head):
-            family = next(at for at, keys in enumerate(FAMILIES.values()) if re.fullmatch(keys, key[1]))
-            weight = FEWEST_NOTICES if path.suffix == ".LICENSE" else 1
-            yield pd.DataFrame(
-                {"print": np.unique(fingerprints(words_of(text)[0])), "family": family, "weight": weight}
-            )
+            yield key[1], text, FEWEST_NOTICES if path.suffix == ".LICENSE" else 1
+    yield from (("cc-by-4.0", JOURNALS.format(*own), FEWEST_NOTICES) for own in product(LINKS, ENDINGS))
+
+
+def phrases(folder: Path) -> Iterator[pd.DataFrame]:
+    for key, text, weight in texts(folder):
+        family = next(at for at, keys in enumerate(FAMILIES.values()) if re.fullmatch(keys, key))
+        yield pd.DataFrame({"print": np.unique(fingerprints(words_of(text)[0])), "family": family, "weight": weight})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from .known_texts import KnownText, known_texts, word_stretches, words_of
-from .ranges import Range, covered, merged
+from .ranges import Range, covered, merged, overlap
 from .verbatim import CommonText
 
 # %% ../../nbs/lib/scoring/common_text.ipynb #40f0a425
@@ -46,10 +46,16 @@ class Common:
     itself: str = ""
 
 
+def _named_after(known: Sequence[KnownText], found: KnownText) -> KnownText:
+    """A licence that several works share is still that licence."""
+    names = (own.name for own in known if overlap(own[:2], found[:2]) > (found.end - found.start) / 2)
+    return found._replace(name=next(names, found.name))
+
+
 def _common(text: str, shared: Sequence[KnownText], in_controls: Sequence[KnownText]) -> Common:
     known = known_texts(text)
     if not _is_all(text, [*known, *shared]):
-        return Common([*known, *in_controls, *shared])
+        return Common([*known, *(_named_after(known, own) for own in (*in_controls, *shared))])
     lengths = Counter[str]()
     for start, end, name in known if _is_all(text, known) else shared:
         lengths[name] += end - start

@@ -28,6 +28,17 @@ def _without_counting(text: str) -> str:
 
     return re.sub(r"\d{1,18}", replaced, text)
 
+# %% ../../nbs/lib/scoring/surprise.ipynb #dc6d47a6
+def _without_lettering(text: str) -> str:
+    letters: list[int] = []
+
+    def replaced(found: re.Match[str]) -> str:
+        letter, recent = ord(found[0]), letters[-_LAGS:]
+        letters.append(letter)
+        return "0" if letter - 1 in recent and letter - 2 in recent else found[0]
+
+    return re.sub(r"\b[^\W\d_]\b", replaced, text)
+
 # %% ../../nbs/lib/scoring/surprise.ipynb #541d7dbe
 class _Alike:
     """Places, grouped by their keys."""
@@ -63,7 +74,8 @@ def _bits(text: str) -> np.ndarray:
 # %% ../../nbs/lib/scoring/surprise.ipynb #8b602db8
 @lru_cache(maxsize=16)  # a passage is put to several tests in a row
 def _bits_after(text: str, context: str) -> np.ndarray:
-    before, whole = (" ".join(_without_counting(part).casefold().split()) for part in (context, context + text))
+    plain = (_without_lettering(_without_counting(part).casefold()) for part in (context, context + text))
+    before, whole = (" ".join(part.split()) for part in plain)
     return _bits(whole)[len(before) :]
 
 

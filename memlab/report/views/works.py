@@ -22,7 +22,6 @@ from .view import View, shown_prompt
 from ...scoring.membership import log10_samples
 from ...scoring.ranges import overlap
 from ...verdicts.rule import strength
-from ...verdicts.works import quoted
 
 # %% ../../../nbs/lib/report/views/works.ipynb #48a031b2
 def samples_needed(log10_probability: float | None) -> int | None:
@@ -150,9 +149,6 @@ class WorksView(View):
         if len(kinds):
             counted = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
             yield f"It found {plural(int(kinds.sum()), 'span')}: {counted}."
-        if quoting := [work.id for work in targets if quoted([self.evidence["target", work.id]])]:
-            names, where = quoted([self.evidence["target", name] for name in quoting]), plural(len(quoting), "work")
-            yield f"Common text in {quoting[0] if len(quoting) == 1 else where} does not count: {names}."
         longest = max(targets, key=lambda work: work.longest_tokens)
         where = f", in {longest.id}" if len(targets) > 1 else ""
         yield f"The longest greedy run is {plural(int(longest.longest_tokens), 'token')}{where}."
