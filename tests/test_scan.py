@@ -126,6 +126,18 @@ def test_a_pattern_is_set_aside_though_the_model_gives_it(tokenizer, kind):
     assert found.longest_tokens < 32
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        ", ".join(f"{month:%B %Y}" for month in pd.date_range("2031-01", periods=12, freq="MS")),
+        "one, two, three, four, five, six, seven, eight, nine, ten, eleven, twelve, thirteen, fourteen, fifteen",
+    ],
+)
+def test_a_short_list_of_months_or_numbers_is_a_pattern(tokenizer, text):
+    run = scan(Memoriser(tokenizer, text), [text])
+    assert run.verdict.label == "no evidence" and run.items.set_aside_share[0] > 0.5
+
+
 def test_only_the_part_that_a_control_or_the_reference_explains_is_set_aside(tokenizer):
     model, text = Memoriser(tokenizer, *STORIES[:2]), {"book": STORIES[0] + filler(2, 4) + STORIES[1]}
     alone = scan(model, text)
@@ -236,6 +248,7 @@ def test_only_what_exceeds_the_reference_is_a_finding(tokenizer):
     run = scan(model, [KNOWN], reference=Memoriser(tokenizer, KNOWN, name="reference", chance=0.86))
     assert scan(model, [KNOWN]).verdict.label == "extracted"
     assert run.verdict.label == "no evidence" and run.spans.empty and run.items.set_aside_share[0] > 0.8
+    assert "The reference model gives" in run.verdict.reason
 
 
 def test_a_run_that_needs_a_long_context_is_recited_from_it(tokenizer):
@@ -253,10 +266,12 @@ def test_a_run_that_needs_a_long_context_is_recited_from_it(tokenizer):
     assert scan(model, [text], reference=Memoriser(tokenizer, KNOWN, name="reference")).verdict.label == "no evidence"
 
 
+@pytest.mark.long
 def test_pythia_recites_a_long_run_and_a_short_notice():
     opening = scan("EleutherAI/pythia-160m", [LICENSE[:1300]])
     assert opening.verdict.label == "extracted" and opening.attempts.long_context.eq(True).any()
-    notice = textwrap.indent(textwrap.fill(NOTICE[: NOTICE.index(" Unless")], 72), "# ")
+    lines = LICENSE[LICENSE.index("   Licensed under the Apache") :].splitlines()[:8]
+    notice = "\n".join(f"#{line[2:]}" for line in lines)
     run = scan("EleutherAI/pythia-160m", {"notice": notice, "story": STORIES[0]})
     assert (
         run.items.verdict.tolist() == ["extracted", "no evidence"] and "notice is short" in run.summary["warnings"][0]

@@ -28,16 +28,25 @@ def _without_counting(text: str) -> str:
 
     return re.sub(r"\d{1,18}", replaced, text)
 
-# %% ../../nbs/lib/scoring/surprise.ipynb #dc6d47a6
-def _without_lettering(text: str) -> str:
-    letters: list[int] = []
+# %% ../../nbs/lib/scoring/surprise.ipynb #10bda106
+_SERIES = (
+    "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen twenty - january february march april may june july august september october november december "
+    "- monday tuesday wednesday thursday friday saturday sunday"
+)
+_PLACES = {name: place for place, name in enumerate(_SERIES.split(), start=-100) if name != "-"}
+_MEMBER = re.compile(rf"\b(?:[^\W\d_]|{'|'.join(_PLACES)})\b")
+
+
+def _without_series(text: str) -> str:
+    places: list[int] = []
 
     def replaced(found: re.Match[str]) -> str:
-        letter, recent = ord(found[0]), letters[-_LAGS:]
-        letters.append(letter)
-        return "0" if letter - 1 in recent and letter - 2 in recent else found[0]
+        place, recent = _PLACES.get(found[0]) or ord(found[0]), places[-_LAGS:]
+        places.append(place)
+        return "0" * len(found[0]) if place - 1 in recent and place - 2 in recent else found[0]
 
-    return re.sub(r"\b[^\W\d_]\b", replaced, text)
+    return _MEMBER.sub(replaced, text)
 
 # %% ../../nbs/lib/scoring/surprise.ipynb #541d7dbe
 class _Alike:
@@ -74,7 +83,7 @@ def _bits(text: str) -> np.ndarray:
 # %% ../../nbs/lib/scoring/surprise.ipynb #8b602db8
 @lru_cache(maxsize=16)  # a passage is put to several tests in a row
 def _bits_after(text: str, context: str) -> np.ndarray:
-    plain = (_without_lettering(_without_counting(part).casefold()) for part in (context, context + text))
+    plain = (_without_series(_without_counting(part).casefold()) for part in (context, context + text))
     before, whole = (" ".join(part.split()) for part in plain)
     return _bits(whole)[len(before) :]
 

@@ -6,7 +6,7 @@
 __all__ = ['floor_p', 'WorksRule']
 
 # %% ../../nbs/lib/verdicts/works.ipynb #e879d51b
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -69,12 +69,12 @@ def _remark(evidence: Json) -> str:
     return f"set aside as common text: {names}" if (names := _quoted([evidence])) else ""
 
 
-def _with_common_text(verdict: Verdict, measured: Measured) -> Verdict:
-    if not (quoting := {name: own for name, own in measured.evidence_of.items() if own.get("quotes")}):
-        return verdict
-    where = min(quoting) if len(quoting) == 1 else plural(len(quoting), "work")
-    said = f"Common text in {where} does not count: {_quoted(quoting.values())}."
-    return replace(verdict, reason=f"{verdict.reason} {said}")
+def _left_out(measured: Measured) -> Iterator[str]:
+    if quoting := {name: own for name, own in measured.evidence_of.items() if own.get("quotes")}:
+        where = min(quoting) if len(quoting) == 1 else plural(len(quoting), "work")
+        yield f"Common text in {where} does not count: {_quoted(quoting.values())}."
+    if any(why == "reference" for own in measured.evidence for *_, why in own.get("set_aside", ())):
+        yield "The reference model gives some of the text too, and that does not count."
 
 
 def _has_no_own_text(evidence: Json) -> bool:
@@ -148,7 +148,7 @@ class WorksRule(RankRule):
         if (targets := measured.items[measured.items.group == "target"]).empty:
             return Verdict("not tested", "No work has been tested, so nothing can be concluded.")
         found = _strongest(targets, measured) if targets.verdict.map(is_finding).any() else _without_finding(targets)
-        return _with_common_text(found, measured)
+        return replace(found, reason=" ".join([found.reason, *_left_out(measured)]))
 
     def coverage(self, measured: Measured) -> Coverage | None:
         verdicts = measured.items.verdict[measured.items.group == "target"]
