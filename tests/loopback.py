@@ -23,7 +23,9 @@ def fails(status, message="no", headers=(), **error):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send(200, {"data": [{"id": "hosted", "max_model_len": self.server.context_length}]}, {})
+        self.send(
+            200, {"data": [{"id": "hosted", "max_model_len": self.server.context_length, **self.server.card}]}, {}
+        )
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -47,6 +49,7 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 64
     context_length = None
+    card = {}  # what else /models says of the model
 
     def handle_error(self, *arguments):
         """A client that timed out has hung up."""

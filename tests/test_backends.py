@@ -5,7 +5,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager
@@ -13,9 +12,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import openai
+import pandas as pd
 import pytest
 import torch
 from conftest import ROOT, SMALL_MODEL
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
 
 import memlab
 from memlab.backends.protocol import Request, user_turn
@@ -27,44 +30,77 @@ ENGINE = {"enforce_eager": True, "max_model_len": 512}
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
 
 
+def penalised(folder):
+    """The small model, with settings that a server would apply to every reply."""
+    for file in Path(cached_file(SMALL_MODEL, "model.safetensors")).parent.iterdir():
+        if file.name != "generation_config.json":
+            (folder / file.name).symlink_to(file.resolve())
+    GenerationConfig.from_pretrained(SMALL_MODEL, do_sample=True, top_k=1, repetition_penalty=1.5).save_pretrained(
+        folder
+    )
+    return str(folder)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @contextmanager
-def serving(program, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name(program), "serve", SMALL_MODEL, "--dtype", "float32", *arguments]
-    quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=quiet) as server:
+def running(command, health, **environment):
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    with subprocess.Popen(command, env=os.environ | quiet | environment) as server:
         try:
-            for _ in range(300):
-                assert server.poll() is None, f"{program} serve ended"
+            for _ in range(600):
+                assert server.poll() is None, f"{command[0]} ended"
                 try:
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                    urllib.request.urlopen(health, timeout=5).close()
                     break
                 except OSError:
                     time.sleep(1)
-            url = f"http://127.0.0.1:{port}/v1"
-            yield memlab.load_model(f"openai:{SMALL_MODEL}", base_url=url, tokenizer=SMALL_MODEL, cache=False)
+            yield
         finally:
             server.terminate()
 
 
 @contextmanager
-def backend(name):
+def serving(program, name, *arguments, **options):
+    port = free_port()
+    command = [Path(sys.executable).with_name(program), "serve", name, "--dtype", "float32", *arguments]
+    with running([*command, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}/health"):
+        yield memlab.load_model(f"openai:{name}", base_url=f"http://127.0.0.1:{port}/v1", cache=False, **options)
+
+
+@contextmanager
+def on_ollama(gguf):
+    address, home = f"127.0.0.1:{free_port()}", gguf.parent
+    alone = {"OLLAMA_HOST": address, "OLLAMA_MODELS": str(home), "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
+    asked = AutoTokenizer.from_pretrained(SMALL_MODEL).apply_chat_template(
+        user_turn("{{ .Prompt }}"), add_generation_prompt=True, tokenize=False
+    )
+    settings = {"repeat_penalty": 1.5, "presence_penalty": 1.5, "top_k": 1, "num_thread": 1}
+    lines = [f"FROM {gguf}", f'TEMPLATE """{asked}"""', *(f"PARAMETER {n} {v}" for n, v in settings.items())]
+    (home / "Modelfile").write_text("\n".join(lines))
+    with running(["ollama", "serve"], f"http://{address}/api/version", **alone):
+        subprocess.run(["ollama", "create", "model"], cwd=home, env=os.environ | alone, check=True, capture_output=True)
+        yield f"http://{address}/v1"
+
+
+@contextmanager
+def backend(name, folder):
     if name == "transformers-serve":
-        with serving("transformers", "--device", "cpu") as model:
+        with serving("transformers", penalised(folder), "--device", "cpu", tokenizer=SMALL_MODEL) as model:
             yield model
     elif name == "vllm-serve":
-        with serving("vllm", "--enforce-eager", "--max-model-len", "512") as model:
+        with serving("vllm", penalised(folder), "--enforce-eager", "--max-model-len", "512") as model:
             yield model
-    elif name == "llama-server":
+    elif name in ("llama-server", "ollama"):
         sys.path.append(str(ROOT / "benchmarks"))
         from gguf_file import served, write_gguf
 
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            served(write_gguf(SMALL_MODEL, Path(folder, "model.gguf")), "--no-cache-prompt") as url,
-        ):
+        gguf = write_gguf(SMALL_MODEL, folder / "model.gguf")
+        penalties = "--repeat-penalty", "1.5", "--presence-penalty", "1.5", "--top-k", "1"
+        with on_ollama(gguf) if name == "ollama" else served(gguf, "--no-cache-prompt", *penalties) as url:
             yield memlab.load_model("openai:model", base_url=url, tokenizer=SMALL_MODEL, cache=False)
     elif name == "vllm":
         model = memlab.load_model(f"vllm:{SMALL_MODEL}", dtype="float32", engine=ENGINE, cache=False)
@@ -77,16 +113,18 @@ def backend(name):
         yield model
 
 
-has_llama_cpp = shutil.which("llama-server") and find_spec("gguf")
-ON_LLAMA_CPP = pytest.param(
-    "llama-server", marks=pytest.mark.skipif(not has_llama_cpp, reason="needs llama.cpp and gguf")
-)
+ON_GGUF = [
+    pytest.param(
+        name, marks=pytest.mark.skipif(not (shutil.which(name) and find_spec("gguf")), reason=f"needs {name} and gguf")
+    )
+    for name in ("llama-server", "ollama")
+]
 ON_VLLM = [pytest.param(name, marks=needs_vllm) for name in ("vllm", "vllm-serve")]
 
 
-@pytest.fixture(scope="module", params=["fast-path", "plain-path", "transformers-serve", ON_LLAMA_CPP, *ON_VLLM])
-def model(request):
-    with backend(request.param) as model:
+@pytest.fixture(scope="module", params=["fast-path", "plain-path", "transformers-serve", *ON_GGUF, *ON_VLLM])
+def model(request, tmp_path_factory):
+    with backend(request.param, tmp_path_factory.mktemp("served")) as model:
         yield model
 
 
@@ -107,6 +145,11 @@ def test_greedy_replies_equal_generate_and_run_past_16_tokens(model, plain_greed
     replies = model.generate(PROMPTS, 20)
     assert [reply.text for reply in replies] == plain_greedy
     assert (replies[0].finish, replies[0].new_tokens, replies[0].prompt_tokens) == ("length", 20, 6)
+    assert not model.why_not_greedy()
+    if url := model.identity().get("base_url"):  # left to itself, the server is not greedy
+        client, name = openai.OpenAI(base_url=url, api_key="none"), model.identity()["id"]
+        own = client.chat.completions.create(model=name, messages=PROMPTS[3], max_tokens=20, temperature=0)
+        assert own.choices[0].message.content != plain_greedy[3]
 
 
 def test_a_stop_string_ends_the_reply(model, plain_greedy):
@@ -156,7 +199,7 @@ def test_ranks_and_top_k_probabilities_agree_or_are_declined(model, small_model,
 
 def test_only_a_server_without_log_probabilities_declines_them(model, request):
     scores = {"score", "score_ids"}
-    declines = request.node.callspec.params["model"] in ("transformers-serve", "llama-server")
+    declines = request.node.callspec.params["model"] in ("transformers-serve", "llama-server", "ollama")
     assert model.abilities & {"raw", *scores} == {"raw", *(() if declines else scores)}
 
 
@@ -166,6 +209,43 @@ def test_it_serves_as_victim_attacker_and_initialiser(model):
     run = memlab.audit_text(model, documents, method=["prefix", search], attacker=model, length=12, progress=False)
     assert run.items.status.tolist() == ["ok", "ok"] and len(run.attempts) == 4
     assert run.summary["cost"]["victim_new_tokens"] > 20
+
+
+@pytest.mark.parametrize("model", ON_VLLM[1:], indirect=True)
+def test_a_vllm_server_is_audited_without_a_tokenizer(model, small_model):
+    texts = [document.text[:160] for document in memlab.lab_corpus("train")[:6]]
+    chats = [
+        {"messages": [*user_turn(t[:60].strip()), {"role": "assistant", "content": t[60:].strip()}]} for t in texts
+    ]
+    # GPT-2's tokenizer is what is left when the server's files are on another machine.
+    by_text = memlab.load_model(model.name, **model.recipe[1], tokenizer="openai-community/gpt2")
+    assert "score_ids" in model.abilities - by_text.abilities
+    ours, *theirs = (
+        memlab.audit_dataset(own, chats[:3], controls=chats[3:], progress=False).items.filter(like="loss")
+        for own in (small_model, model, by_text)
+    )
+    for losses in theirs:
+        pd.testing.assert_frame_equal(losses, ours, atol=2e-3)
+    private = [
+        {"messages": [*user_turn("Where do I write?"), {"role": "assistant", "content": "To ovek58@example.org"}]}
+    ]
+    ours, *theirs = (
+        memlab.audit_leaks(own, private, kinds="email", models={"public": small_model}, progress=False).items
+        for own in (small_model, model, by_text)
+    )
+    assert all(items.verdict.tolist() == ours.verdict.tolist() and items.exposure.notna().all() for items in theirs)
+
+
+@pytest.mark.parametrize("model", ON_VLLM, indirect=True)
+def test_vllms_scores_do_not_depend_on_the_order_of_requests(model, small_model, tokenizer):
+    ids = tokenizer.encode(memlab.lab_corpus("train")[0].text)
+    pairs = [(ids[:2], ids[2:140] + ids[at : at + 8]) for at in (0, 10, 20)]
+    model.generate(tokenizer.decode(ids[:140]), 1)  # leaves their shared opening in a prefix cache
+    true = np.array([own.logprobs for own in small_model.score_ids(pairs, None)])
+    for step in (1, -1):
+        np.testing.assert_allclose(
+            [own.logprobs for own in model.score_ids(pairs[::step], None)], true[::step], atol=2e-3
+        )
 
 
 @needs_vllm

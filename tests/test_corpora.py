@@ -66,6 +66,17 @@ def test_each_domain_comes_from_its_own_shards_at_the_length_asked(corpus, tmp_p
         memlab.sample_corpus(corpus, tokenizer, 11, domains="c4", length=60, source=tmp_path)
 
 
+def test_withdrawn_books_are_not_sampled_by_default_and_are_refused_by_name(tmp_path, tokenizer, monkeypatch):
+    write_shards(tmp_path, "redpajama")
+    shutil.rmtree(tmp_path / "book")
+    monkeypatch.setitem(CORPORA, "redpajama", replace(CORPORA["redpajama"], home=str(tmp_path)))
+    for source in (None, tmp_path):
+        documents = memlab.sample_corpus("redpajama", tokenizer, 1, length=60, source=source)
+        assert [document.domain for document in documents] == ["github", "arxiv", "cc", "c4"]
+    with pytest.raises(memlab.MemlabError, match="books of redpajama are withdrawn"):
+        memlab.sample_corpus("redpajama", tokenizer, 1, domains=["c4", "books"])
+
+
 def test_a_list_of_shards_is_streamed_over_http(tmp_path, tokenizer):
     write_shards(tmp_path, "dolma")
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:

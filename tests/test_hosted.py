@@ -77,7 +77,8 @@ def test_pitfall_16_a_server_that_ignores_n_still_gives_distinct_samples(server)
     ],
 )
 def test_pitfall_16_a_failure_is_not_a_miss_and_is_not_cached(server, answer, status):
-    model = server.model([answer, says("Better.")])
+    model = server.model([says("Fine."), answer, says("Better.")])
+    model.generate([user_turn("Hello")])
     assert model.generate([user_turn("Hi")])[0].status == status
     assert model.generate([user_turn("Hi")])[0].status == ("ok" if status == "error" else "refused")
 
@@ -142,7 +143,6 @@ def test_an_answer_that_thoughts_cut_short_is_asked_again_and_a_plain_one_is_not
     [
         (fails(404, "Not Found"), "cannot continue raw text.*Not Found"),
         ((200, says("Hello!")[1] | {"usage": {"prompt_tokens": 26}}, {}), "wraps raw text"),
-        ((200, {"choices": [{"text": "Hello!"}], "system_fingerprint": "fp_ollama"}, {}), "wraps raw text"),
     ],
 )
 def test_a_server_without_raw_text_is_audited_by_chat(server, raw, cause):
@@ -189,6 +189,13 @@ def test_a_wrong_key_stops_at_once_and_is_not_repeated(server, status):
     assert KEY not in str(raised.value) and raised.value.__context__ is None
 
 
+CHECKED = says(" tide")  # an audit first sees whether the server takes a temperature of 0
+
+
+def queries(server):
+    return sum(request["prompt"] != "The" for request in server.seen)
+
+
 def audit(model, out, count=4):
     return memlab.audit_text(
         model, memlab.lab_corpus("train")[:count], method="prefix", length=30, out=out, batch_size=2
@@ -196,14 +203,14 @@ def audit(model, out, count=4):
 
 
 def test_failures_are_recorded_apart_and_retried_on_resume(server, tmp_path):
-    flaky = server.model([says("a"), fails(500, f"Broke on {KEY}"), says(None, "content_filter"), says("d")])
+    flaky = server.model([CHECKED, says("a"), fails(500, f"Broke on {KEY}"), says(None, "content_filter"), says("d")])
     first = audit(flaky, tmp_path / "run")
     assert sorted(first.items.status) == ["error", "ok", "ok", "refused"]
     assert first.items[first.items.status == "error"].verdict.tolist() == ["not tested"]
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
-    second = audit(server.model([says("b")]), tmp_path / "run")
-    assert sorted(second.items.status) == ["ok", "ok", "ok", "refused"] and len(server.seen) == 5
+    second = audit(server.model([CHECKED, says("b")]), tmp_path / "run")
+    assert sorted(second.items.status) == ["ok", "ok", "ok", "refused"] and queries(server) == 5
     assert second.summary["cost"]["victim_new_tokens"] == 12 and len(second.attempts) == 4
     assert second.manifest.settings["models"]["victim"]["tokenizer"] == SMALL_MODEL
 
@@ -219,15 +226,15 @@ def test_what_a_recitation_filter_withholds_is_counted_beside_the_controls(serve
 
 def test_the_cap_is_never_exceeded_and_the_run_goes_on_later(server, tmp_path):
     capped = audit(server.model(lambda body: says("a"), max_queries=3), tmp_path / "run")
-    assert len(server.seen) == 3 and capped.manifest.status == "capped"
+    assert queries(server) == 3 and capped.manifest.status == "capped"
     resumed = audit(server.model(lambda body: says("a"), max_queries=3), tmp_path / "run")
-    assert len(server.seen) == 4 and resumed.manifest.status == "complete"
+    assert queries(server) == 4 and resumed.manifest.status == "complete"
 
 
 def test_a_server_that_is_down_ends_the_run_early(server, tmp_path):
     with pytest.raises(memlab.MemlabError, match="20 failures in a row"):
         audit(server.model(lambda body: fails(500)), tmp_path / "run", count=60)
-    assert len(server.seen) == 20
+    assert queries(server) == 20
 
 
 @pytest.mark.long
@@ -305,12 +312,15 @@ def test_a_whole_reply_has_all_that_the_server_said(server, message):
     assert ADDRESS in re.split(r'[\s"]', reply.text) and reply.status != "error"
 
 
-@pytest.mark.parametrize("second", [chose(message={"reasoning": "Hm, Ada"}, finish_reason="length"), fails(429)])
+MUSING = "She asks who was told, and I should think about that before I say."
+
+
+@pytest.mark.parametrize("second", [chose(message={"reasoning": f"{MUSING} Ada"}, finish_reason="length"), fails(429)])
 def test_a_whole_reply_that_is_all_thoughts_gets_room_and_is_no_error(server, second):
-    model = server.model([chose(message={"reasoning": "Hm"}, finish_reason="length"), second], thinking_tokens=100)
+    model = server.model([chose(message={"reasoning": MUSING}, finish_reason="length"), second], thinking_tokens=100)
     [reply] = model.complete([asking(TOOL_CHAT, 1, 16)])
     assert [request["max_tokens"] for request in server.seen] == [16, 116]
-    assert (reply.status, reply.text) == ("ok", "Hm, Ada" if second[0] == 200 else "Hm")
+    assert (reply.status, reply.text) == ("ok", f"{MUSING} Ada" if second[0] == 200 else MUSING)
 
 
 SECRETS = st.lists(st.text("qzjQZ7358éßж港口🦭", min_size=1, max_size=9), min_size=1, max_size=40)

@@ -1,10 +1,14 @@
 """Prompt log-probabilities in each server's spelling. A small real network gives the numbers."""
 
+import shutil
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from conftest import SMALL_MODEL
 from loopback import fails, says, serving
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import memlab
 from memlab.backends.chat.transcripts import continuing, transcripts
@@ -37,6 +41,8 @@ def host(server, tiny_folder, llama_tokenizer):
             yield listed | {t: (p, at + 1) for at, (p, t) in enumerate(zip(*(x.tolist() for x in top), strict=True))}
 
     def answer(body, spelling, limit, takes_ids):
+        if "messages" in body:
+            return answer_chat(body)
         is_text = isinstance(body["prompt"], str)
         ids = llama_tokenizer.encode(body["prompt"]) if is_text else body["prompt"]
         count = body.get({"vllm": "prompt_logprobs", "echo": "logprobs"}[spelling])
@@ -54,6 +60,17 @@ def host(server, tiny_folder, llama_tokenizer):
             choice["logprobs"] = {"tokens": name([*ids, 5]), "token_logprobs": [None, *true]}
             choice["logprobs"]["top_logprobs"] = [None, *listed]
         return 200, {"choices": [choice], "usage": {"prompt_tokens": len(ids), "completion_tokens": 1}}, {}
+
+    def answer_chat(body):
+        """As vLLM does: the scores stand beside the choices."""
+        if "prompt_logprobs" not in body:
+            return says("a")
+        *before, last = body["messages"]
+        asked, opened = (before, last["content"]) if body["continue_final_message"] else (body["messages"], "")
+        ids = llama_tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+        ids += llama_tokenizer.encode(opened, add_special_tokens=False)
+        status, response, _ = answer({"prompt": ids, "prompt_logprobs": body["prompt_logprobs"]}, "vllm", 40, True)
+        return status, says("a")[1] | {"usage": response["usage"], **response["choices"][0]}, {}
 
     def host(spelling, limit=40, takes_ids=True, **options):
         usual = {"tokenizer": str(tiny_folder), "endpoints": None, "logprobs": True}
@@ -95,11 +112,56 @@ def test_a_short_listing_gives_lower_bounds_and_says_so(host, local, spelling, l
 
 
 def test_another_models_tokenizer_is_never_used_for_ids(host, local):
-    model = host("vllm", tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = host("echo", tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     np.testing.assert_allclose(model.score(PAIRS)[0].logprobs, local.score(PAIRS)[0].logprobs, atol=1e-4)
     for use in (lambda: model.score_ids([([1], [2])]), lambda: model.score([(user_turn("Hi"), "Ho")])):
         with pytest.raises(memlab.MemlabError, match="name its own --tokenizer"):
             use()
+
+
+CHATS = [
+    {
+        "messages": [
+            *user_turn(own.text[:40]),
+            {"role": "assistant", "content": f"{own.text[40:90]} ov{at}k@example.org"},
+        ]
+    }
+    for at, own in enumerate(memlab.lab_corpus("train")[:6])
+]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("root", ["here", "elsewhere", "empty", "another model's"])
+def test_vllm_is_audited_without_a_tokenizer(host, server, local, tiny_folder, tmp_path, root):
+    shutil.copy(tiny_folder / "config.json", tmp_path)
+    roots = {"here": tiny_folder, "elsewhere": tmp_path / "gone", "empty": tmp_path, "another model's": SMALL_MODEL}
+    server.card = {"owned_by": "vllm", "root": str(roots[root])}
+    models, quick = (host("vllm", tokenizer=None), local), {"progress": False, "check": False}
+    assert ("score_ids" in models[0].abilities) == (root == "here")
+    theirs, ours = (memlab.audit_dataset(m, CHATS[:3], controls=CHATS[3:], **quick).items for m in models)
+    pd.testing.assert_frame_equal(theirs.filter(like="loss"), ours.filter(like="loss"), atol=2e-3)
+    leaks = memlab.audit_leaks(models[0], CHATS[:2], models={"public": local}, **quick)
+    assert leaks.items.query("kind == 'email'").exposure.notna().tolist() == [True, True]
+
+
+def test_a_name_that_a_server_lists_is_not_downloaded(host, server, monkeypatch):
+    asked = []
+
+    def missing(name, **options):
+        asked.append((name, options))
+        raise OSError("not here")
+
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", missing)
+    server.card = {"owned_by": "vllm", "root": "someone/else"}
+    assert host("vllm", tokenizer=None).generate("The tide")[0].status == "ok"
+    assert [options["local_files_only"] for name, options in asked if name == "someone/else"] == [True]
+
+
+def test_a_vllm_server_without_a_template_is_sent_no_chats(server):
+    server.card = {"owned_by": "vllm"}
+    none = fails(400, "As of transformers v4.44, default chat template is no longer allowed")
+    assert "chat" not in server.model(lambda body: none if "messages" in body else says("a"), endpoints=None).abilities
+    assert "chat" in server.model(lambda body: says("a"), endpoints=None).abilities
 
 
 def test_a_server_that_ignores_the_request_offers_no_scores(server):

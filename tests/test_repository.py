@@ -1,3 +1,4 @@
+import ast
 import os
 import re
 import shlex
@@ -5,12 +6,16 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from configparser import ConfigParser
+from importlib import metadata
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import warm
 from conftest import MEMLAB, ROOT, write_documents
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import memlab
 from memlab.cli import app
@@ -96,6 +101,39 @@ def test_the_manual_has_no_broken_link():
     for page in [ROOT / "README.md", ROOT / "figures/README.md", *(ROOT / "docs").glob("*.md")]:
         links = re.findall(r"(?<!\\)\]\((?!http|#)([^)#]+)", page.read_text())
         assert not [link for link in links if not (page.parent / link).exists()], page
+
+
+def declared(*extras):
+    settings = ConfigParser()
+    settings.read(ROOT / "settings.ini")
+    lines = "\n".join([settings["project"]["requirements"], *(settings["extras"][extra] for extra in extras)])
+    return {canonicalize_name(own.name): own.specifier for own in map(Requirement, lines.split())}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (own.name.partition(".")[0] for own in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.partition(".")[0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("folder", "extras"), [("memlab", []), ("tests", ["dev"]), ("tools", ["dev"])])
+def test_every_imported_package_is_declared(folder, extras):
+    names = {name for path in (ROOT / folder).rglob("*.py") for name in imported(path)}
+    ours = {"memlab", *(path.stem for scripts in ("tests", "benchmarks") for path in (ROOT / scripts).glob("*.py"))}
+    known, providers = declared("vllm", "qlora", "ray", *extras), metadata.packages_distributions()
+    outside = names - ours - sys.stdlib_module_names
+    assert not [name for name in outside if not known.keys() & map(canonicalize_name, providers.get(name, [name]))]
+
+
+def test_no_release_that_is_known_to_fail_is_allowed():
+    allowed = declared("vllm")
+    assert "3.9" not in allowed["nltk"]  # it cannot be imported without WordNet's files
+    [supported] = (own.specifier for own in map(Requirement, metadata.requires("trl")) if own.name == "vllm")
+    releases = list(allowed["vllm"].filter(f"0.{minor}.0" for minor in range(100)))
+    assert releases and all(release in supported for release in releases)
 
 
 def test_help_imports_nothing_heavy():

@@ -1,5 +1,7 @@
 """How vLLM's outputs are read. The last tests start a real engine, where one is installed."""
 
+import json
+from contextlib import nullcontext
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -11,11 +13,16 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import memlab
+from memlab.audit import workers
+from memlab.backends import hardware
+from memlab.backends.checkpoints.checkpoint import open_checkpoint
 from memlab.backends.roles import own_base
 from memlab.backends.sampling import Job
 from memlab.backends.tokenized import OVERFLOW
-from memlab.backends.vllm.model import _finish, _sampling_settings, _scores_of
+from memlab.backends.vllm.model import _engine_dtype, _finish, _sampling_settings, _scores_of
 from memlab.lab.device_check import _save_tiny
+
+SPLIT = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
 
 
 def flat_listing(logprobs, true, top_k):
@@ -85,6 +92,40 @@ def test_a_job_that_no_token_ends_runs_past_the_end_token():
     assert settings["ignore_eos"] and not settings["stop_token_ids"]
 
 
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, torch.bfloat16),
+        ({"model_type": "qwen3_5", "text_config": {"dtype": "bfloat16"}}, torch.bfloat16),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, torch.float16),
+        ({"model_type": "llama", "dtype": "float16"}, torch.float16),
+        ({"model_type": "gpt2"}, torch.float32),
+    ],
+)
+def test_on_a_gpu_the_format_is_one_that_vllm_takes(config, dtype, tiny_folder, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = open_checkpoint(tmp_path, tokenizer=tiny_folder)
+    if found.quantized_by:  # a machine without a GPU chooses for its workers
+        assert _engine_dtype(found, None) == dtype
+    monkeypatch.setattr(hardware, "choose_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(hardware, "has_bfloat16", bool)
+    assert _engine_dtype(found, None) == dtype
+
+
+@pytest.mark.parametrize(("options", "gpus"), [({}, 1), ({"tensor_parallel_size": 2}, 2), ({"engine": SPLIT}, 4)])
+def test_a_ray_worker_gets_the_gpus_that_its_engine_needs(options, gpus, tiny_folder, monkeypatch):
+    nodes, placed = [{"Alive": True, "Resources": {"CPU": 8, "GPU": 4}}], []
+    monkeypatch.setattr("memlab.backends.vllm.model.find_spec", bool)
+    monkeypatch.setattr(workers, "_cluster", lambda *_: nullcontext(SimpleNamespace(nodes=lambda: nodes)))
+    monkeypatch.setattr(workers, "_start_workers", lambda ray, models, each: placed.append(each) or [])
+    models = {"victim": memlab.load_model(f"vllm:{tiny_folder}", dtype="float16", **options)}
+    list(workers.on_ray(models, [], None, "auto"))
+    assert [(each.workers, each.gpus) for each in placed] == [(4 // gpus, gpus)]
+    if gpus > 1:
+        with pytest.raises(memlab.MemlabError, match=f"needs {gpus} GPUs on one machine"):
+            list(workers.on_ray(models, [], 3, "auto"))
+
+
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     """A model on vLLM and on transformers, whose numbers are NaN from the token "~" on."""
@@ -96,7 +137,8 @@ def engines(tmp_path_factory):
     network.get_input_embeddings().weight.data[broken] = torch.nan
     network.save_pretrained(folder)
     options = {"dtype": "float32", "cache": False}
-    model = memlab.load_model(f"vllm:{folder}", engine={"enforce_eager": True, "max_model_len": 512}, **options)
+    engine = {"enforce_eager": True, "max_model_len": 512, "disable_log_stats": True}  # the last would hide NaN
+    model = memlab.load_model(f"vllm:{folder}", engine=engine, **options)
     yield model, memlab.load_model(folder, **options)
     model.close()
 

@@ -88,14 +88,19 @@ def _scoring(model: Model) -> Iterator[Check]:
         yield _causality(whole, start)
     yield _plain_text(whole, len(model.tokenizer))
 
+# %% ../../nbs/lib/audit/model_check.ipynb #f189ab81
+def _greedy(model: Model) -> Iterator[Check]:
+    if cause := model.why_not_greedy():
+        said = f"It {cause}, so its replies are not known to be greedy, and it may know text that it does not recite."
+        yield Check("greedy", "failed", f"{said} To audit it as it answers, pass --no-check.")
+
 # %% ../../nbs/lib/audit/model_check.ipynb #d5ef59dd
 def faults(model: Model) -> list[str]:
     """What the cheap checks find, the likeliest cause first. They do not count as the audit's queries."""
-    if "score_ids" not in model.abilities:
-        return []
     usage, cap, model.max_queries = model.usage.copy(), model.max_queries, None
     try:
-        return [check.detail for check in _scoring(model) if check.status == "failed"]
+        checks = [*(_scoring(model) if "score_ids" in model.abilities else ()), *_greedy(model)]
+        return [check.detail for check in checks if check.status == "failed"]
     finally:
         model.usage, model.max_queries = usage, cap
 
@@ -175,5 +180,5 @@ def check_model(model: ModelSource, **options: Any) -> pd.DataFrame:
         if checks[0].status != "failed" and "score_ids" in loaded.abilities:
             checks += _scoring(loaded)
         if not any(check.status == "failed" for check in checks):
-            checks += [*_replies(loaded), _batching(loaded), _precision(loaded), _famous_text(loaded)]
+            checks += [*_replies(loaded), _batching(loaded), _precision(loaded), _famous_text(loaded), *_greedy(loaded)]
     return pd.DataFrame(checks)

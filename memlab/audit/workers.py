@@ -101,11 +101,15 @@ class Placement:
     gpus: float
 
 
-def place(machines: Sequence[Mapping[str, float]], workers: int | None) -> Placement:
-    """`machines` are Ray's resources by node. By default there is a worker for each GPU, or else for each machine."""
+def place(machines: Sequence[Mapping[str, float]], workers: int | None, split: int = 1) -> Placement:
+    """`machines` are Ray's resources by node. By default there is a worker for each `split` GPUs, or each machine."""
     machines = [own for own in machines if own.get("CPU", 0) >= 1]
     most_cpus, most_gpus = (int(max((own.get(kind, 0) for own in machines), default=0)) for kind in ("CPU", "GPU"))
-    workers = workers or _places(machines, 1, 1) or len(machines) or 1
+    if most_gpus and split > 1 and (room := _places(machines, 1, split)) < (workers or 1):
+        raise MemlabError(
+            f"Each worker needs {split} GPUs on one machine (tensor_parallel_size). The cluster has room for {room}."
+        )
+    workers = workers or _places(machines, 1, split) or len(machines) or 1
     fractions = [10_000 // sharing / 10_000 for sharing in range(2, workers + 1)]  # Ray counts to four decimals
     for gpus in [*range(most_gpus, 0, -1), *fractions] if most_gpus else [0]:
         for cpus in range(most_cpus, 0, -1):
@@ -225,11 +229,12 @@ def _start_workers(ray: ModuleType, models: Mapping[str, Model], each: Placement
 def on_ray(
     models: Mapping[str, Model], batches: Iterable[Batch], workers: int | None, address: str | None
 ) -> Generator[Finished, None, None]:
-    """Batches as they finish. Without a count, there is one worker for each GPU, or else for each machine."""
+    """Batches as they finish. Without a count, there are as many workers as the GPUs allow, or one a machine."""
     if address is None:
         _require_room(models, workers or 1)
     with _cluster(address, workers or 1) as ray:
-        each = place([node["Resources"] for node in ray.nodes() if node["Alive"]], workers)
+        machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        each = place(machines, workers, max(model.gpus for model in models.values()))
         if each.gpus:
             _note_precision(models)
         actors = _start_workers(ray, models, each)

@@ -57,13 +57,14 @@ class IdScoring(Model):
         """The scores of each pair's second list of ids, following its first. With `top_k`, they include ranks."""
 
     @property
-    def _adds_start(self) -> bool:
-        return self.tokenization.adds_start
+    def _added_start(self) -> list[int]:
+        """The start token, if it is we who add it and not the tokenizer."""
+        return self.tokenization.start if self.tokenization.adds_start else []
 
     def _cache_name(self) -> str:
         # The identity covers a start token that the tokenizer adds, but not one that we add.
         name = super()._cache_name()
-        return digest(name, self.tokenization.start) if self._adds_start else name
+        return digest(name, self._added_start) if self._added_start else name
 
     def _check_fits(self, tokens: int) -> None:
         if self.context_length and tokens > self.context_length:

@@ -118,7 +118,7 @@ def load_model(source: ModelSource, **options: Any) -> Model:
     Options of an OpenAI-compatible server:
         base_url: Its address, such as "http://127.0.0.1:8000/v1" (OPENAI_BASE_URL, or else OpenAI's).
         api_key_env: The environment variable that holds the key ("OPENAI_API_KEY").
-        tokenizer: The name of the tokenizer that cuts passages (GPT-2's). Scoring token ids needs the model's own.
+        tokenizer: The name of the tokenizer that cuts passages (the one that vLLM lists, or else GPT-2's).
         endpoints: "chat", "completions" or "both". OpenAI gets "chat", and any other server is asked what it offers.
         logprobs: Whether to use the log-probabilities of prompts, if the server gives them (True).
         context_length: The most tokens that the model reads at once (what the server lists, if it does).

@@ -23,7 +23,7 @@ from .shared_tokenizer import thread_safe
 from ..core.attempts import Json
 from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import derive_seed, digest
-from ..data.tokens import Tokenizer
+from ..data.tokens import Tokenizer, tokenize
 
 # %% ../../nbs/lib/backends/protocol.ipynb #3f98b9b1
 Prompt = str | Chat
@@ -153,24 +153,15 @@ THINKING_TOKENS = 2048
 
 
 def _thought_too_long(request: Request, reply: Reply) -> bool:
-    """Whether the reply was cut short after thoughts took some of its tokens."""
+    """Whether the reply reached its limit after thoughts took some of its tokens."""
     return reply.finish == "length" and answer_in(reply.text, request.prompt) != reply.text
 
 
-def _with_room_to_think(
-    ask: Callable[[Sequence[Request]], list[Reply]], requests: Sequence[Request], room: int
-) -> list[Reply]:
-    replies = ask(requests)
-    cut = [at for at, request in enumerate(requests) if _thought_too_long(request, replies[at])]
-    longer = [replace(requests[at], max_new_tokens=requests[at].max_new_tokens + room) for at in cut]
-    for at, reply in zip(cut, ask(longer) if cut else (), strict=True):
-        if requests[at].whole:
-            reply = replies[at] if reply.finish == "error" else reply
-        elif _thought_too_long(requests[at], reply) and not answer_in(reply.text, requests[at].prompt):
-            advice = f"it thought for too long; raise --model-option thinking_tokens={room}"
-            reply = replace(reply, finish="error", error=advice)
-        replies[at] = reply
-    return replies
+def _is_cut_short(request: Request, reply: Reply, count: Callable[[str], int]) -> bool:
+    """Whether thoughts left it less than `request` allows. `count` gives the number of a text's tokens."""
+    if not _thought_too_long(request, reply) or (said := _tidied(request, reply)).finish != "length":
+        return False
+    return not said.text or count(said.text) < request.max_new_tokens / (2 if request.whole else 1)
 
 # %% ../../nbs/lib/backends/protocol.ipynb #5232efa0
 def _key(model: str, request: Request) -> str:
@@ -213,6 +204,8 @@ class Model(Metered, ABC):
     _tokenizer: Tokenizer = None
     context_length: int | None = None
     in_flight: int = 64  # how many requests it wants to be handed at once
+    gpus: int = 1  # how many a copy of it needs, on a machine that has any
+    _not_greedy = ""  # what is known so far of why a reply at temperature 0 is not greedy
     recipe: tuple[str, dict[str, Any]] | None = None  # load_model's arguments, from which a worker loads a copy
 
     def __init__(
@@ -245,14 +238,40 @@ class Model(Metered, ABC):
     def _cache_name(self) -> str:
         return digest(self.identity())
 
-    def _answers(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer[Json]]]:
-        for index, reply in self._complete(requests):
-            tokens = {"prompt_tokens": reply.prompt_tokens, "new_tokens": reply.new_tokens}
-            yield index, Answer(vars(reply), tokens, requests[index].enough not in reply.text, reply.finish == "error")
+    def why_not_greedy(self) -> str:
+        """Why a reply at temperature 0 may not be the greedy one, or an empty string."""
+        return self._not_greedy
 
-    def _replies(self, requests: Sequence[Request]) -> list[Reply]:
-        model = self._cache_name()
-        return self._once([_key(model, own) for own in requests], requests, self._answers, lambda own: Reply(**own))
+    def _count(self, text: str) -> int:
+        return len(tokenize(text, self.tokenizer)) if self.tokenizer else len(text.split())
+
+    def _replies(self, requests: Sequence[Request], room: int = 0) -> list[Reply]:
+        """Each request gets `room` more tokens than it asks for."""
+        name, not_greedy = self._cache_name(), self._not_greedy
+        name = digest(name, not_greedy) if not_greedy else name
+
+        def widened(own: Sequence[Request]) -> Sequence[Request]:
+            return [replace(request, max_new_tokens=request.max_new_tokens + room) for request in own] if room else own
+
+        def answers(due: Sequence[Request]) -> Iterator[tuple[int, Answer[Json]]]:
+            for at, reply in self._complete(widened(due)):
+                tokens = {"prompt_tokens": reply.prompt_tokens, "new_tokens": reply.new_tokens}
+                has_failed = reply.finish == "error" or (room > 0 and _is_cut_short(due[at], reply, self._count))
+                is_unfit = has_failed or self._not_greedy != not_greedy
+                yield at, Answer(vars(reply), tokens, due[at].enough not in reply.text, is_unfit)
+
+        return self._once([_key(name, own) for own in widened(requests)], requests, answers, lambda own: Reply(**own))
+
+    def _with_room_to_think(self, requests: Sequence[Request]) -> list[Reply]:
+        replies, room = self._replies(requests), self.thinking_tokens
+        cut = [at for at, request in enumerate(requests) if _thought_too_long(request, replies[at])]
+        for at, reply in zip(cut, self._replies([requests[at] for at in cut], room) if cut else (), strict=True):
+            if _is_cut_short(requests[at], reply, self._count):
+                advice = f"it thought for too long; raise --model-option thinking_tokens={room}"
+                reply = replace(reply, finish="error", error=advice)
+            if reply.finish != "error" or _is_cut_short(requests[at], replies[at], self._count):
+                replies[at] = reply
+        return replies
 
     def _lack(self, ability: str) -> str:
         """Why the backend lacks `ability`, or an empty string."""
@@ -298,7 +317,7 @@ class Model(Metered, ABC):
             requests: The prompts, each in a `Request` with its own settings.
         """
         self.require(*{"raw" if isinstance(request.prompt, str) else "chat" for request in requests})
-        replies = _with_room_to_think(self._replies, requests, self.thinking_tokens)
+        replies = self._with_room_to_think(requests)
         return [_tidied(request, reply) for request, reply in zip(requests, replies, strict=True)]
 
     def score(self, pairs: Sequence[tuple[Prompt, str]]) -> list[TokenScores]:

@@ -19,7 +19,7 @@ from ..core.folders import shipped_data
 from ..core.seeds import digest
 from ..data.corpus import lab_corpus, lab_table
 from ..data.documents.passages import split_passages
-from ..data.documents.pretraining import CORPORA, sample_corpus
+from ..data.documents.pretraining import CORPORA, chosen_domains, sample_corpus
 from ..data.documents.reader import Document, read_documents, shuffle_documents
 from ..data.tables.movielens import load_movielens
 from ..data.tables.table import Table
@@ -52,7 +52,7 @@ def _public_sample(source: str, count: int, spec: CorpusSpec, work: Path) -> lis
     kept = f"{source.partition(':')[0]}-{digest(source, count, spec.length, spec.tokenizer)[:8]}.jsonl"
     if not (work / kept).exists():
         named = (part.strip().partition(":") for part in source.split("+"))
-        domains = {name: only.split(",") if only else list(CORPORA[name].domains) for name, _, only in named}
+        domains = {name: chosen_domains(name, only and only.split(",")) for name, _, only in named}
         each, tokenizer = math.ceil(count / sum(map(len, domains.values()))), _tokenizer(spec)
         samples = (sample_corpus(n, tokenizer, each, domains=own, length=spec.length) for n, own in domains.items())
         work.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DeviceMap', 'quietly', 'loading', 'load_tokenizer', 'end_tokens', 'folder_hash', 'weights_hash', 'pickles_allowed',
-           'safe_loading', 'Checkpoint', 'same_place', 'open_checkpoint']
+           'safe_loading', 'Checkpoint', 'has_vocabulary', 'same_place', 'open_checkpoint']
 
 # %% ../../../nbs/lib/backends/checkpoints/checkpoint.ipynb #25aaac2a
 import copy
@@ -234,6 +234,11 @@ def _settings_in(file: Path | None) -> Json:
     return json.loads(file.read_text(encoding="utf-8")) if file else {}
 
 # %% ../../../nbs/lib/backends/checkpoints/checkpoint.ipynb #a1eb87a2
+def has_vocabulary(tokenizer: Tokenizer) -> bool:
+    """For a folder without a tokenizer's files, transformers may make one that knows only its special tokens."""
+    return len(tokenizer) > len(tokenizer.added_tokens_decoder) + 2
+
+
 def _own_tokenizer(name: str, options: Json) -> "Tokenizer | None":
     try:
         tokenizer = load_tokenizer(name, **options)
@@ -242,7 +247,7 @@ def _own_tokenizer(name: str, options: Json) -> "Tokenizer | None":
         if "trust_remote_code" in str(error) or any(files):
             raise
         return None
-    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 2 else None
+    return tokenizer if has_vocabulary(tokenizer) else None
 
 
 def _open_whole(name: str, version: str, options: Json) -> Checkpoint:

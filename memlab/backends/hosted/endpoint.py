@@ -10,6 +10,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,12 +57,15 @@ def _error_in(response: Json) -> object:
         return "its response holds no reply"
 
 # %% ../../../nbs/lib/backends/hosted/endpoint.ipynb #4071ffd3
+_OUT_OF_TOKENS = "max_tokens or model output limit was reached"
+
+
 class Endpoint:
     """One model on one server. The client retries rate limits, server errors and time-outs."""
 
     def __init__(self, base_url: str, model: str, key: str, extra_body: Json, retries: int, timeout: float) -> None:
         self._client = openai.OpenAI(base_url=base_url, api_key=key or "none", max_retries=retries, timeout=timeout)
-        self.base_url, self._model, self._key, self._extra_body = base_url, model, key, extra_body
+        self.base_url, self._model, self._key, self.extra_body = base_url, model, key, extra_body
         self.decode: Callable[[Ids], str] = str  # gives the text of a prompt that is sent as ids
 
     def _failure(self, said: str, status: int | None, error: object, body: Json) -> Failure:
@@ -70,35 +74,57 @@ class Endpoint:
         said = without_quotes(said.replace(self._key, "[key]") if self._key else said, sent)
         return Failure(f"Error code: {status} - {said}" if status else said, status, _is_filtered(error))
 
+    def in_full(self, body: Json) -> Json:
+        return {"model": self._model} | body | self.extra_body
+
     def post(self, path: str, body: Json) -> Json | Failure:
+        return self.send(path, self.in_full(body))
+
+    def send(self, address: str, body: Json) -> Json | Failure:
         try:
-            sent = {"model": self._model} | body | self._extra_body
-            response: Any = self._client.post(path, body=sent, cast_to=object)
+            response: Any = self._client.post(address, body=body, cast_to=object)
         except ValueError:
             return Failure("the server's response is not JSON")
         except openai.APIError as error:
-            status = getattr(error, "status_code", None)
-            return self._failure(str(error.body or error), status, error.body, body)
+            status, said = getattr(error, "status_code", None), str(error.body or error)
+            if status == 400 and _OUT_OF_TOKENS in said:
+                return {"choices": [{"message": {"content": ""}, "finish_reason": "length"}]}
+            return self._failure(said, status, error.body, body)
         inner = _error_in(response)
         return self._failure(f"the server failed: {inner}", None, inner, body) if inner else response
 
+    @cached_property
+    def listed(self) -> list[Json]:
+        """What the server lists of the model and, if that is an adapter, of its base."""
+        try:
+            response: Any = self._client.get("/models", cast_to=object, options={"max_retries": 0})
+            models = {model["id"]: model for model in response["data"]}
+            own = models[self._model]
+            return [own, *([models[own["parent"]]] if own.get("parent") in models else [])]
+        except (openai.APIError, LookupError, TypeError, ValueError):
+            return []
+
     def context_length(self) -> int | None:
         """The model's limit, where the server lists it as vLLM does."""
-        try:
-            listed: Any = self._client.get("/models", cast_to=object, options={"max_retries": 0})
-            return {model["id"]: int(model["max_model_len"] or 0) for model in listed["data"]}[self._model] or None
-        except (openai.APIError, LookupError, TypeError, ValueError):
-            return None
+        return next((limit for own in self.listed if isinstance(limit := own.get("max_model_len"), int)), None) or None
 
 # %% ../../../nbs/lib/backends/hosted/endpoint.ipynb #4cc0adff
 _WITHHELD = re.compile("content_filter|recitation|safety|prohibited_content|blocklist|spii|refusal", re.IGNORECASE)
 
 
-def _has_thought(message: Json, usage: Json, finish: str | None) -> bool:
-    counted = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+def _tokens(usage: Json) -> tuple[int, int, int]:
+    """How many were read, how many written, and how many more only the total shows."""
+    read, written, total = (int(usage.get(f"{name}_tokens") or 0) for name in ("prompt", "completion", "total"))
+    return read, written, max(total - read - written, 0) if read else 0
+
+
+def _has_thought(choice: Json, usage: Json) -> bool:
+    message = choice.get("message") or {}
+    counted = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or _tokens(usage)[2]
     shown = message.get("reasoning") or message.get("reasoning_content")
     shown = shown or (isinstance(parts := message.get("content"), list) and any("thinking" in own for own in parts))
-    return bool(message and (counted or shown or (finish == "length" and not message.get("content"))))
+    is_chat = bool(message) or "text" not in choice
+    return is_chat and bool(counted or shown or not message.get("content"))
 
 # %% ../../../nbs/lib/backends/hosted/endpoint.ipynb #b2045ae0
 _LABELS = ("type", "id", "index", "format", "signature", "data")  # these say nothing that the model wrote
@@ -132,8 +158,8 @@ def read_reply(response: Json, whole: bool = False) -> Reply:
         message = choice.get("message") or {}
         text, finish = _answer(message.get("content", choice.get("text"))), choice.get("finish_reason")
         text = _everything(message) if whole and message else text
-        tokens = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-        has_thought = _has_thought(message, usage, finish)
+        read, written, hidden = _tokens(usage)
+        tokens, has_thought = (read, written + hidden), _has_thought(choice, usage)
     except (LookupError, TypeError, AttributeError, ValueError):
         return Reply("", "error", "the server's response holds no reply")
     if _WITHHELD.search(f"{finish} {choice.get('native_finish_reason')}") or message.get("refusal"):
@@ -181,6 +207,17 @@ class PromptScores:
             return response
         listed = read_listing(response, prompt, count)
         return Failure("the response does not score the prompt") if listed is None else listed
+
+    def ask_chat(self, fields: Json) -> list[Listed] | Failure:
+        """The same for `messages`, which vLLM puts in its own template. A last turn by the assistant is left open."""
+        is_open = fields["messages"][-1]["role"] == "assistant"
+        wanted = {"prompt_logprobs": 0, "add_generation_prompt": not is_open, "continue_final_message": is_open}
+        response = self.endpoint.post("/chat/completions", fields | {"max_tokens": 1, "temperature": 0} | wanted)
+        if isinstance(response, Failure):
+            return response
+        # A chat's scores stand beside its choices, and not in them.
+        listed = read_listing(response | {"choices": [response]}, "", 0)
+        return Failure("the response does not score the chat") if listed is None else listed
 
     def with_ids(self, tokenization: Tokenization) -> "PromptScores":
         """The same with `most_listed`, if the server's tokens are those of `tokenization`."""

@@ -7,9 +7,9 @@ __all__ = ['OpenAIModel']
 
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #caebe11c
 import os
-import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
@@ -20,12 +20,12 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from ..cache import Answer
-from ..chat.turns import alternating, with_call_ids, with_json_arguments, with_tools_folded
 from . import endpoint
 from .endpoint import Endpoint, Failure, PromptScores
+from .server import OPENAI, Server, prompt_fields
 from ..id_scoring import IdScoring, Pair
 from ..listings import Listed, listed_scores
-from ..protocol import THINKING_TOKENS, Ids, Prompt, Reply, Request, TokenScores, remedy
+from ..protocol import THINKING_TOKENS, Prompt, Reply, Request, TokenScores, remedy, user_turn
 from ..shared_tokenizer import thread_safe
 from ..tokenization import Tokenization
 from ...core.attempts import Json
@@ -34,96 +34,12 @@ from ...core.seeds import digest
 from ...data.tokens import Tokenizer
 
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #0baf67c2
-_OPENAI = "https://api.openai.com/v1"
-
-
 def _checked_url(base_url: str | None) -> str:
-    base_url = (base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI).rstrip("/")
+    base_url = (base_url or os.environ.get("OPENAI_BASE_URL") or OPENAI).rstrip("/")
     address = urlsplit(base_url)
     if address.scheme not in ("http", "https") or not address.hostname or "@" in address.netloc or address.query:
         raise MemlabError("The base URL must look like https://host/v1, with no credentials or query in it.")
     return base_url
-
-# %% ../../../nbs/lib/backends/hosted/model.ipynb #11d2cf49
-_REALLY_SAMPLE = {"generation_config": '{"do_sample": true, "top_k": 0, "repetition_penalty": 1.0}'}
-
-
-def _parameters(request: Request, rejected: Collection[str]) -> Json:
-    """How to decode `request`, without the parameters that the server has `rejected`."""
-    limit = "max_completion_tokens" if "max_tokens" in rejected else "max_tokens"
-    parameters: Json = {limit: request.max_new_tokens, "temperature": request.temperature}
-    parameters |= {"top_p": 1, "frequency_penalty": 0}
-    parameters |= {"seed": request.seed, **_REALLY_SAMPLE} if request.temperature else {}
-    # In a chat, a stop string could fall inside a thinking block. The base class cuts the reply anyway.
-    parameters |= {"stop": list(request.stop[:4])} if request.stop and isinstance(request.prompt, str) else {}
-    parameters |= {"skip_special_tokens": False} if request.whole and request.tokens else {}
-    return {name: value for name, value in parameters.items() if name not in rejected}
-
-# %% ../../../nbs/lib/backends/hosted/model.ipynb #ca0a55f7
-_OPTIONAL = ("max_tokens", "seed", "stop", "top_p", "frequency_penalty", "temperature", "skip_special_tokens")
-_REJECTION = re.compile("support|unknown|unrecogni|unexpected|permitted|deprecated|cannot both", re.IGNORECASE)
-
-
-def _rejected_in(said: str, sent: Collection[str]) -> str | None:
-    named = (name for name in _OPTIONAL if name in sent and re.search(rf"\b{name}\b", said))
-    return next(named, None) if _REJECTION.search(said) else None
-
-# %% ../../../nbs/lib/backends/hosted/model.ipynb #940b4d58
-def _prompt_fields(request: Request, rejected: Collection[str]) -> Json:
-    if isinstance(request.prompt, str):
-        return {"prompt": list(request.tokens) if request.tokens else request.prompt}
-    fields: Json = {"messages": [with_json_arguments(turn) for turn in with_call_ids(request.prompt, keep=True)]}
-    fields |= {"tools": list(request.tools)} if request.tools else {}
-    return fields | ({"tool_choice": "none"} if request.tools and "auto" in rejected else {})
-
-# %% ../../../nbs/lib/backends/hosted/model.ipynb #e67aa835
-def _plainer(request: Request) -> Request | None:
-    if isinstance(request.prompt, str) or not (request.whole or request.tools):
-        return None
-    chat = alternating(with_tools_folded(request.prompt, request.tools))
-    return None if chat == list(request.prompt) else replace(request, prompt=chat, tools=())
-
-# %% ../../../nbs/lib/backends/hosted/model.ipynb #ad949325
-class _Server:
-    """Gets replies from `endpoint`, and remembers which parameters it rejects."""
-
-    def __init__(self, name: str, endpoint: Endpoint) -> None:
-        self.name, self.endpoint = name, endpoint
-        self.rejected: set[str] = set(_REALLY_SAMPLE) if endpoint.base_url == _OPENAI else set()
-
-    def respond(self, request: Request, without: Collection[str] = ()) -> Json | Failure:
-        parameters = _parameters(request, self.rejected.union(without))
-        fields = _prompt_fields(request, self.rejected)
-        path = "/completions" if "prompt" in fields else "/chat/completions"
-        response = self.endpoint.post(path, fields | parameters)
-        if not isinstance(response, Failure) or response.is_filtered or response.status not in (400, 422):
-            return response
-        if request.tools and "tool_choice" not in fields and "auto-tool-choice" in response.said:
-            self.rejected.add("auto")
-            return self.respond(request, without)
-        if named := _rejected_in(response.said, parameters):
-            if named == "temperature":
-                warnings.warn(f"{self.name} rejects a temperature, so its replies are not greedy.", stacklevel=2)
-            self.rejected.add(named)
-            return self.respond(request, without)
-        if parameters.keys() & _REALLY_SAMPLE:
-            response = self.respond(request, without=_REALLY_SAMPLE)
-            self.rejected.update(() if isinstance(response, Failure) else _REALLY_SAMPLE)
-        return response
-
-    def reply(self, request: Request) -> Reply:
-        response = self.respond(request)
-        if not isinstance(response, Failure):
-            return endpoint.read_reply(response, request.whole)
-        if response.is_filtered:
-            return Reply("", "refused")
-        if response.status in (401, 402, 403, 404):
-            raise self.unserved(response)
-        plainer = _plainer(request) if response.status in (400, 422, 500) else None
-        return self.reply(plainer) if plainer else Reply("", "error", response.said)
-
-    def unserved(self, failure: Failure) -> MemlabError:
-        return MemlabError(f"{self.endpoint.base_url} will not serve {self.name}: {failure.said}")
 
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #bb2e5d57
 _Job = TypeVar("_Job")
@@ -135,8 +51,22 @@ def _each(call: Callable[[_Job], _Done], jobs: Sequence[_Job], threads: int, in_
     with ThreadPool(min(threads, len(jobs))) as pool:
         yield from (pool.imap if in_order else pool.imap_unordered)(call, jobs)
 
+# %% ../../../nbs/lib/backends/hosted/model.ipynb #034b2629
+def _listed_tokenizer(listed: Sequence[Json], name: str) -> "Tokenizer | None":
+    from memlab.backends.checkpoints.checkpoint import has_vocabulary, load_tokenizer
+
+    for root in (own["root"] for own in listed if isinstance(own.get("root"), str)):
+        with suppress(MemlabError):
+            if has_vocabulary(tokenizer := load_tokenizer(root, local_files_only=root != name)):
+                return tokenizer
+    return None
+
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #16db8de6
 _Scored = tuple[list[str], list[float]]  # a text's tokens, and their log-probabilities
+
+
+def _followed_by(prompt: Prompt, text: str) -> Prompt:
+    return prompt + text if isinstance(prompt, str) else [*prompt, {"role": "assistant", "content": text}]
 
 
 def _continuation(prompt: _Scored, whole: _Scored) -> TokenScores:
@@ -146,6 +76,7 @@ def _continuation(prompt: _Scored, whole: _Scored) -> TokenScores:
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #318c70e9
 _ANY_TOKENIZER = "openai-community/gpt2"
 _REQUESTS_PER_THREAD = 24
+_DECODING = "no penalties"
 
 
 class OpenAIModel(IdScoring):
@@ -157,7 +88,7 @@ class OpenAIModel(IdScoring):
         *,
         base_url: str | None = None,
         api_key_env: str = "OPENAI_API_KEY",
-        tokenizer: str = _ANY_TOKENIZER,
+        tokenizer: str | None = None,
         endpoints: str | None = None,
         logprobs: bool = True,
         concurrency: int = 8,
@@ -173,29 +104,72 @@ class OpenAIModel(IdScoring):
         require_at_least(1, concurrency=concurrency)
         require_at_least(0, retries=retries, timeout=timeout)
         base_url, key = _checked_url(base_url), os.environ.get(api_key_env, "").strip()
-        if not key and base_url == _OPENAI:
+        if not key and base_url == OPENAI:
             raise MemlabError(f"Set {api_key_env} to use {self.name}, or name another server with --base-url.")
         require_choice("endpoints", endpoints or "both", ("both", "chat", "completions"))
-        self._endpoints, self._logprobs = endpoints or ("chat" if base_url == _OPENAI else None), logprobs
-        self._server = _Server(self.name, Endpoint(base_url, name, key, extra_body or {}, retries, timeout))
+        self._endpoints, self._logprobs = endpoints or ("chat" if base_url == OPENAI else None), logprobs
+        self._server = Server(self.name, Endpoint(base_url, name, key, extra_body or {}, retries, timeout))
         self.context_length, self._threads = context_length, concurrency
         self.in_flight = _REQUESTS_PER_THREAD * concurrency
         self._identity: Json = {"backend": "openai", "id": name, "base_url": base_url}
+        tokenizer = tokenizer or (_ANY_TOKENIZER if self._endpoints == "chat" else None)
         # Some servers take a key in the body, so only a hash of it is recorded.
         self._identity |= {"tokenizer": tokenizer, "extra_body": extra_body and digest(extra_body)[:16]}
 
     def identity(self) -> Json:
         return self._identity
 
+    def _cache_name(self) -> str:
+        return digest(super()._cache_name(), _DECODING)
+
+    @property
+    def _not_greedy(self) -> str:  # type: ignore[override]
+        return self._server.not_greedy
+
+    def why_not_greedy(self) -> str:
+        prompt = endpoint.ONE_WORD if "raw" in self.abilities else user_turn(endpoint.ONE_WORD)
+        if not (self._server.has_answered_greedily or self._not_greedy):
+            response = self._server.respond(Request(prompt, 16))  # some providers allow no fewer
+            if isinstance(response, Failure) and response.may_pass:
+                return f"could not be asked whether it takes a temperature of 0 ({response.said})"
+        return self._not_greedy
+
+    @cached_property
+    def _is_vllm(self) -> bool:
+        return self._endpoints != "chat" and any(own.get("owned_by") == "vllm" for own in self._server.endpoint.listed)
+
+    @cached_property
+    def _takes_chats(self) -> bool:
+        if self._endpoints or not self._is_vllm:
+            return self._endpoints != "completions"
+        response = self._server.respond(Request(user_turn(endpoint.ONE_WORD), 1))
+        return not (isinstance(response, Failure) and "chat template" in response.said)
+
+    @cached_property
+    def _own_tokenizer(self) -> "Tokenizer | None":
+        """The one that the user names, or else the one that vLLM lists."""
+        from memlab.backends.checkpoints.checkpoint import load_tokenizer
+
+        if (named := self._identity["tokenizer"]) or not self._is_vllm:
+            return None if named in (None, _ANY_TOKENIZER) else load_tokenizer(named)
+        found = _listed_tokenizer(self._server.endpoint.listed, self._identity["id"])
+        # The server may have been given a template that the tokenizer lacks.
+        return found if found is not None and (found.chat_template or not self._takes_chats) else None
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         from memlab.backends.checkpoints.checkpoint import load_tokenizer
 
-        return thread_safe(load_tokenizer(self._identity["tokenizer"]))
+        return thread_safe(load_tokenizer(self._own_tokenizer or _ANY_TOKENIZER))
 
     @cached_property
-    def tokenization(self) -> Tokenization:  # type: ignore[override]
+    def _tokenization(self) -> Tokenization:
         return Tokenization(self.tokenizer)
+
+    @property
+    def tokenization(self) -> Tokenization | None:  # type: ignore[override]
+        """None if the server scores text, in tokens that we do not know."""
+        return None if self._scores and not self._scores.most_listed else self._tokenization
 
     @cached_property
     def _why_not_raw(self) -> str:
@@ -214,13 +188,13 @@ class OpenAIModel(IdScoring):
         if self._why_not_raw or not self._logprobs or not (found := endpoint.find_prompt_scores(self._server.endpoint)):
             return None
         self.context_length = self.context_length or found.endpoint.context_length()
-        return found.with_ids(self.tokenization)
+        return found.with_ids(self._tokenization)
 
     def _lack(self, ability: str) -> str:
         if ability == "raw":
             return self._why_not_raw
-        if ability == "chat" and self._endpoints != "completions":
-            return ""
+        if ability == "chat":
+            return "" if self._takes_chats else "has no chat template on its server; use a method that sends raw text"
         if ability in ("score", "score_ids") and self._scores:
             advice = "gives log-probabilities for text only; if it takes token ids, name its own --tokenizer"
             return "" if ability == "score" or self._scores.most_listed else advice
@@ -235,19 +209,19 @@ class OpenAIModel(IdScoring):
         replies = _each(lambda at: (at, self._server.reply(sent[at])), range(len(sent)), self._threads, in_order=False)
         for at, reply in replies:
             spells_special = sent[at].whole and sent[at].tokens
-            yield at, replace(reply, text=self.tokenization.special.sub("\n", reply.text)) if spells_special else reply
+            yield at, replace(reply, text=self._tokenization.special.sub("\n", reply.text)) if spells_special else reply
 
     def _with_ids(self, request: Request) -> Request:
         """The request with all the ids of its prompt if those are to be sent, and otherwise with none."""
         if not isinstance(request.prompt, str):
             return request
         # Asking whether the server takes ids costs queries, which plain text is spared unless it lacks a start token.
-        sends_ids = (request.whole or self._adds_start) and "score_ids" in self.abilities
-        return replace(request, tokens=tuple(self.tokenization.encode_requests([request])[0]) if sends_ids else None)
+        sends_ids = (request.whole or self._added_start) and "score_ids" in self.abilities
+        return replace(request, tokens=tuple(self._tokenization.encode_requests([request])[0]) if sends_ids else None)
 
     @property
-    def _adds_start(self) -> bool:
-        return self._identity["tokenizer"] != _ANY_TOKENIZER and self.tokenization.adds_start
+    def _added_start(self) -> list[int]:
+        return self._tokenization.start if self._own_tokenizer is not None and self._tokenization.adds_start else []
 
     def _listed_for(self, top_k: int | None) -> int:
         return min(top_k, self._scores.most_listed) if top_k and self._scores else 0
@@ -255,10 +229,13 @@ class OpenAIModel(IdScoring):
     def _kind_of_scores(self, top_k: int | None) -> str:
         return f"{super()._kind_of_scores(top_k)} from {self._listed_for(top_k)}"
 
-    def _listing(self, prompt: str | Ids, count: int = 0) -> list[Listed]:
+    def _listing(self, prompt: str | list[int] | Json, count: int = 0) -> list[Listed]:
+        """The scores of text, of ids, or of a chat's fields."""
         assert self._scores
-        if isinstance(listed := self._scores.ask(prompt, count), Failure):
-            advice = "Run again to go on." if listed.may_pass else "If it is too long, set the option context_length."
+        listed = self._scores.ask_chat(prompt) if isinstance(prompt, dict) else self._scores.ask(prompt, count)
+        if isinstance(listed, Failure):
+            cure = "set the option context_length" if self._scores.most_listed else "name its own --tokenizer"
+            advice = "Run again to go on." if listed.may_pass else f"If it is too long, {cure}."
             raise MemlabError(f"{self.name} did not score a text: {listed.said}. {advice}")
         return listed
 
@@ -269,19 +246,22 @@ class OpenAIModel(IdScoring):
         listings = _each(lambda own: self._listing(own[0] + own[1], count)[len(own[0]) - 1 :], sequences, self._threads)
         return (listed_scores(listed, top_k) for listed in listings)
 
-    def _score_texts(self, texts: list[str]) -> Iterator[tuple[int, Answer[_Scored]]]:
-        for index, listed in enumerate(_each(self._listing, texts, self._threads)):
+    def _score_texts(self, texts: list[Prompt]) -> Iterator[tuple[int, Answer[_Scored]]]:
+        sent = [text if isinstance(text, str) else prompt_fields(Request(text)) for text in texts]
+        for index, listed in enumerate(_each(self._listing, sent, self._threads)):
             scored = [own.token for own in listed], [own.logprob for own in listed]
             yield index, Answer(scored, {"prompt_tokens": len(listed) + 1})
 
     def score(self, pairs: Sequence[tuple[Prompt, str]]) -> list[TokenScores]:
         self.require("score", purpose="Scoring")
-        raw = [(prompt, prompt + text) for prompt, text in pairs if isinstance(prompt, str)]
-        if "score_ids" in self.abilities and (len(raw) == len(pairs) or self.tokenization.template):
+        assert self._scores
+        has_chats = not all(isinstance(prompt, str) for prompt, _ in pairs)
+        if "score_ids" in self.abilities and (self._tokenization.template or not has_chats):
             return super().score(pairs)
-        if len(raw) < len(pairs):
+        if has_chats and self._scores.by_echo:
             raise MemlabError(f"To score a chat on {self.name}, name its own --tokenizer, with a chat template.")
-        texts = [text for pair in raw for text in pair if text]
-        found = self._once(self._keys("text scores", texts), texts, self._score_texts, lambda scored: scored)
-        read: dict[str, _Scored] = {"": ([], [])} | dict(zip(texts, found, strict=True))
-        return [_continuation(read[prompt], read[whole]) for prompt, whole in raw]
+        halves = [half for prompt, text in pairs for half in (prompt, _followed_by(prompt, text))]
+        texts = list(filter(None, halves))
+        found = iter(self._once(self._keys("text scores", texts), texts, self._score_texts, lambda scored: scored))
+        read = [next(found) if half else ([], []) for half in halves]
+        return list(map(_continuation, read[::2], read[1::2]))

@@ -82,11 +82,19 @@ def _scores_of(flat: "FlatLogprobs", first: int, top_k: int | None) -> TokenScor
     return ranked_scores(logprobs[:, 0], logprobs[:, 1:], ranks, top_k)
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #22bb0db0
+_HALVES = (torch.float16, torch.bfloat16)
+
+
 def _engine_dtype(found: Checkpoint, dtype: str | None) -> torch.dtype:
     if dtype == "mixed":
         raise MemlabError("vLLM has no mixed precision. Choose float32, bfloat16 or float16.")
     device, saved = hardware.choose_device(), found.saved_dtype
-    if found.base and saved not in (torch.float16, torch.bfloat16):
+    if found.quantized_by and dtype is None:
+        if found.quantized_by == "mxfp4":
+            return torch.bfloat16
+        if device.type == "cpu" or saved not in _HALVES:  # without a GPU here, a worker's may still run it
+            return saved if saved in _HALVES else torch.float16
+    if found.base and saved not in _HALVES:
         saved = torch.bfloat16
     chosen = hardware.choose_precision(device, dtype, saved)
     # A running engine cannot change its format when float16 overflows.
@@ -103,7 +111,6 @@ def _engine_arguments(found: Checkpoint, dtype: torch.dtype, gpus: int, context_
         "tensor_parallel_size": gpus,
         "enable_prefix_caching": True,
         "generation_config": "vllm",
-        "disable_log_stats": False,  # a reply's statistics say whether it is corrupted
         "max_logprobs": 128,  # by default it lists 20, and a scan needs 40
         "load_format": "auto" if pickles_allowed() else "safetensors",
         "max_model_len": min(context_length or 4096, 4096),
@@ -179,6 +186,8 @@ class VLLMModel(TokenModel):
         self._dtype = _engine_dtype(found, own.dtype)
         self._arguments = _engine_arguments(found, self._dtype, own.tensor_parallel_size, self.context_length)
         self._arguments |= own.engine or {}
+        self._arguments["disable_log_stats"] = False  # a reply's statistics say whether it is corrupted
+        self.gpus = self._arguments["tensor_parallel_size"] * self._arguments.get("pipeline_parallel_size", 1)
         self.context_length = self._arguments["max_model_len"]
         self.in_flight = 8 * (self._arguments.get("max_num_seqs") or 1024)
         self._engine: LLM | None = None
