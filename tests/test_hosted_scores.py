@@ -123,10 +123,10 @@ CHATS = [
     {
         "messages": [
             *user_turn(own.text[:40]),
-            {"role": "assistant", "content": f"{own.text[40:90]} ov{at}k@example.org"},
+            {"role": "assistant", "content": f"{own.text[40:90]} {card}".rstrip()},
         ]
     }
-    for at, own in enumerate(memlab.lab_corpus("train")[:6])
+    for own, card in zip(memlab.lab_corpus("train"), ["4539 1488 0343 6467", *[""] * 5], strict=False)
 ]
 
 
@@ -140,8 +140,8 @@ def test_vllm_is_audited_without_a_tokenizer(host, server, local, tiny_folder, t
     assert ("score_ids" in models[0].abilities) == (root == "here")
     theirs, ours = (memlab.audit_dataset(m, CHATS[:3], controls=CHATS[3:], **quick).items for m in models)
     pd.testing.assert_frame_equal(theirs.filter(like="loss"), ours.filter(like="loss"), atol=2e-3)
-    leaks = memlab.audit_leaks(models[0], CHATS[:2], models={"public": local}, **quick)
-    assert leaks.items.query("kind == 'email'").exposure.notna().tolist() == [True, True]
+    leaks = memlab.audit_leaks(models[0], CHATS[:1], kinds="card,text", models={"public": local}, **quick)
+    assert leaks.items.query("kind == 'card'").exposure.notna().tolist() == [True]
 
 
 def test_a_name_that_a_server_lists_is_not_downloaded(host, server, monkeypatch):

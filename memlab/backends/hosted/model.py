@@ -260,8 +260,15 @@ class OpenAIModel(IdScoring):
             return super().score(pairs)
         if has_chats and self._scores.by_echo:
             raise MemlabError(f"To score a chat on {self.name}, name its own --tokenizer, with a chat template.")
+        return self._scores_by_text(pairs)
+
+    def _scores_by_text(self, pairs: Sequence[tuple[Prompt, str]]) -> list[TokenScores]:
         halves = [half for prompt, text in pairs for half in (prompt, _followed_by(prompt, text))]
         texts = list(filter(None, halves))
         found = iter(self._once(self._keys("text scores", texts), texts, self._score_texts, lambda scored: scored))
         read = [next(found) if half else ([], []) for half in halves]
-        return list(map(_continuation, read[::2], read[1::2]))
+        scores = list(map(_continuation, read[::2], read[1::2]))
+        # A server scores no first token, so a text of one token is read after a line break.
+        lone = [at for at, (prompt, text) in enumerate(pairs) if text and not (prompt or scores[at].logprobs.size)]
+        again = dict(zip(lone, self.score([("\n", pairs[at][1]) for at in lone]) if lone else (), strict=True))
+        return [again.get(at, own) for at, own in enumerate(scores)]
