@@ -223,7 +223,7 @@ def test_a_vllm_server_is_audited_without_a_tokenizer(model, small_model):
     by_text = memlab.load_model(model.name, **model.recipe[1], tokenizer="openai-community/gpt2")
     assert "score_ids" in model.abilities - by_text.abilities
     ours, *theirs = (
-        memlab.audit_dataset(own, chats[:3], controls=chats[3:], progress=False).items.filter(like="loss")
+        memlab.audit_dataset(own, chats[:3], controls=chats[3:], progress=False).items.filter(regex="loss|likelihood")
         for own in (small_model, model, by_text)
     )
     pd.testing.assert_frame_equal(theirs[0], ours, atol=2e-3)

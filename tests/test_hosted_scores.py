@@ -139,7 +139,10 @@ def test_vllm_is_audited_without_a_tokenizer(host, server, local, tiny_folder, t
     models, quick = (host("vllm", tokenizer=None), local), {"progress": False, "check": False}
     assert ("score_ids" in models[0].abilities) == (root == "here")
     theirs, ours = (memlab.audit_dataset(m, CHATS[:3], controls=CHATS[3:], **quick).items for m in models)
-    pd.testing.assert_frame_equal(theirs.filter(like="loss"), ours.filter(like="loss"), atol=2e-3)
+    pd.testing.assert_frame_equal(
+        theirs.filter(regex="loss|likelihood"), ours.filter(regex="loss|likelihood"), atol=2e-3
+    )
+    assert ours.filter(like="in chat").size
     leaks = memlab.audit_leaks(models[0], CHATS[:1], kinds="card,text", models={"public": local}, **quick)
     assert leaks.items.query("kind == 'card'").exposure.notna().tolist() == [True]
 
