@@ -65,10 +65,8 @@ def host(server, tiny_folder, llama_tokenizer):
         """As vLLM does: the scores stand beside the choices."""
         if "prompt_logprobs" not in body:
             return says("a")
-        *before, last = body["messages"]
-        asked, opened = (before, last["content"]) if body["continue_final_message"] else (body["messages"], "")
-        ids = llama_tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
-        ids += llama_tokenizer.encode(opened, add_special_tokens=False)
+        ending = {name: body[name] for name in ("add_generation_prompt", "continue_final_message")}
+        ids = llama_tokenizer.apply_chat_template(body["messages"], **ending)["input_ids"]
         status, response, _ = answer({"prompt": ids, "prompt_logprobs": body["prompt_logprobs"]}, "vllm", 40, True)
         return status, says("a")[1] | {"usage": response["usage"], **response["choices"][0]}, {}
 
@@ -139,10 +137,10 @@ def test_vllm_is_audited_without_a_tokenizer(host, server, local, tiny_folder, t
     models, quick = (host("vllm", tokenizer=None), local), {"progress": False, "check": False}
     assert ("score_ids" in models[0].abilities) == (root == "here")
     theirs, ours = (memlab.audit_dataset(m, CHATS[:3], controls=CHATS[3:], **quick).items for m in models)
-    pd.testing.assert_frame_equal(
-        theirs.filter(regex="loss|likelihood"), ours.filter(regex="loss|likelihood"), atol=2e-3
-    )
-    assert ours.filter(like="in chat").size
+    # This template cues a reply with another marker than it writes before one. Without ids, that is scored too.
+    same = "loss|likelihood" if root == "here" else "loss|likelihood(?!.* in chat)"
+    pd.testing.assert_frame_equal(theirs.filter(regex=same), ours.filter(regex=same), atol=2e-3)
+    assert theirs["likelihood@assistant in chat"].notna().all()
     leaks = memlab.audit_leaks(models[0], CHATS[:1], kinds="card,text", models={"public": local}, **quick)
     assert leaks.items.query("kind == 'card'").exposure.notna().tolist() == [True]
 
