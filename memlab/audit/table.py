@@ -23,7 +23,7 @@ from ..core.seeds import digest
 from ..core.wording import plural
 from ..data.tables.fakes import Faker
 from ..data.tables.reader import TableSource, read_like, read_table
-from ..data.tables.table import Record, Row, Table, reserve_rows
+from ..data.tables.table import FileLayout, Record, Row, Table, reserve_rows
 from ..methods.method import Wanted
 from ..methods.table.lookup import TableMethod, tokens_if_overlong, why_overlong
 from ..report.run import Run
@@ -94,6 +94,12 @@ def _with_fakes(
         faked[group] = Faker(own, pool, absent[1], seed).attach(groups[group], kinds)
     return reserved, faked
 
+# %% ../../nbs/lib/audit/table.ipynb #ad829d57
+def _not_sought(table: Table) -> list[str]:
+    if not (layout := table.layout).key:
+        return ["rows that were learnt one by one, or in another order"]
+    return [f"the column “{name}”" for name in (layout.before_key if isinstance(layout, FileLayout) else ())]
+
 # %% ../../nbs/lib/audit/table.ipynb #82f8c285
 @dataclass(frozen=True)
 class TableAudit(Kind[Table, TableMethod]):
@@ -155,7 +161,8 @@ class TableAudit(Kind[Table, TableMethod]):
             context=TableContext(data, seed),
             items_of={m.name: {group: m.asked(data[group], rows) for group, rows in groups.items()} for m in methods},
             taken=len(groups["target"]),
-            texts={group: [" ".join(row.values) for row in rows] for group, rows in groups.items()},
+            not_sought=_not_sought(table),
+            texts={group: [row.layout.line(row.record) for row in rows] for group, rows in groups.items()},
             without_controls="the test against shuffled keys" if "control" in data else "",
             fit=fit,
             fit_queries=sum(method.fit_queries for method in methods),
@@ -192,13 +199,13 @@ def audit_table(
         model: the model to audit: a Hugging Face id, a folder, "vllm:ID", "openai:NAME", or what `load_model` returns.
         table: a CSV, TSV, `::`, JSON lines, Parquet or Excel file, a DataFrame or a `Table`; see `read_table`.
         controls: rows with the same columns that the model never saw, in any of the same forms. Without them, memory
-            cannot be told from values that follow from their keys, as a capital does from its country.
+            cannot be told from general knowledge, such as a country's capital.
         method: a name, a settings object, or a list whose first entry gives the verdict. "few-shot", "jailbreak" and
             "ape" look rows up by key; "ccs" and "cluster-norm" probe activations; "header", "row-completion",
             "feature-completion" and "first-token" test the file. Give two settings of one method each a `name=`.
         out: the run's folder; by default a temporary one. Calling again with the same folder resumes the run.
         key: the column or columns that identify a row. By default they are guessed, and `()` means that there is none.
-        targets: the columns that the model must recall; by default all the others.
+        targets: the columns that the model must recall; by default those after the key.
         proposer: for "ape", the model that writes instructions; by default one that suits the hardware.
         models: any other models that a method uses, by the name of their role.
         absent: a table of real items that are not in `table`, as realistic fakes for the probes.

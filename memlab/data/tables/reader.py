@@ -27,15 +27,22 @@ _ID = re.compile(r"(?i:(.*[ _-])?(id|key))|.*[a-z]I[dD]|(?i:(user|item|movie)(id
 _RATER, _RATED = re.compile(r"(?i)user[ _-]?(id)?"), re.compile(r"(?i)(item|movie|product)[ _-]?(id)?")
 
 
-def _likely_key(frame: pd.DataFrame, delimiter: str) -> tuple[str, ...]:
-    first, *rest = frame.columns
+def _likely_key(frame: pd.DataFrame) -> tuple[str, ...]:
+    first, *rest = names = list(frame)
     if len(rest) > 1 and _RATER.fullmatch(first) and _RATED.fullmatch(rest[0]):
         return first, rest[0]
-    values = frame[first]
-    numbered = values.str.fullmatch(r"\s*\d+\s*").all()
-    is_key = _ID.fullmatch(first) or (values.is_unique and (numbered or delimiter == "::"))
-    named = [name for name in rest if column_key(name) in ("id", "key") and frame[name].is_unique]
-    return tuple(named[:1]) if named and not _ID.fullmatch(first) else (first,) if rest and is_key else ()
+    if rest and _ID.fullmatch(first):
+        return (first,)
+    distinctive = [at for at, name in enumerate(names) if frame[name].nunique() > len(frame) / 2]
+    leading = names[: max([*distinctive, 1 if rest else 0])]
+    singles = sorted(leading, key=lambda name: column_key(name) not in ("id", "key"))
+    keys = [*([name] for name in singles), *(leading[:count] for count in range(2, len(leading) + 1))]
+    return next((tuple(key) for key in keys if not frame.duplicated(key).any()), ())
+
+# %% ../../../nbs/lib/data/tables/reader.ipynb #a06ed930
+def _likely_targets(names: list[str], key: Sequence[str]) -> tuple[str, ...]:
+    after = names[max(map(names.index, key), default=-1) + 1 :]
+    return tuple(after or (name for name in names if name not in key))
 
 # %% ../../../nbs/lib/data/tables/reader.ipynb #33f91fc9
 def _named(names: str | Sequence[str], frame: pd.DataFrame, source: object) -> tuple[str, ...]:
@@ -149,8 +156,8 @@ Columns = str | Sequence[str] | None
 
 def _keyed(table: Table, key: Columns, targets: Columns, source: object) -> Table:
     frame, old = table.frame, table.layout
-    keys = _likely_key(frame, old.delimiter) if key is None else _named(key, frame, source)
-    wanted = tuple(name for name in frame if name not in keys) if targets is None else _named(targets, frame, source)
+    keys = _likely_key(frame) if key is None else _named(key, frame, source)
+    wanted = _likely_targets(list(frame), keys) if targets is None else _named(targets, frame, source)
     if not wanted or set(wanted) & set(keys):
         raise MemlabError(f"{source} needs at least one target column, and none may be part of the key.")
     _require_unique(frame, keys, source)
@@ -188,7 +195,7 @@ def read_table(
     Args:
         source: A path, a DataFrame or anything that makes one, a Dataset, or a `Table` to cut anew.
         key: The column or columns that identify a row; `()` means none. By default it is guessed.
-        targets: The column or columns that the model must recall. By default, all but the key.
+        targets: The column or columns that the model must recall. By default, those after the key.
         name: What prompts and reports call the table. By default, the file's name.
         delimiter: The mark between values. By default it is found from the file.
         header: Whether the file has a row of column names. By default it is guessed.

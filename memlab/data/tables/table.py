@@ -47,12 +47,22 @@ class Layout:
         """A line with the columns' names in place of values."""
         return self.joined(self.columns)
 
+    @property
+    def header(self) -> str:
+        """The file's line of column names with its line break, if it has one."""
+        is_unnamed = all(re.fullmatch(r"column\d+", name) for name in self.columns)
+        return "" if is_unnamed or self.delimiter == "::" or self.format.startswith("{") else f"{self.format}\n"
+
     def joined(self, values: Sequence[str]) -> str:
         return Dialect(self.delimiter).joined(values)
 
     def line(self, values: Sequence[str]) -> str:
         """Values as the file would hold them."""
         return self.joined(values)
+
+    def cue(self, record: Record) -> Record:
+        """The values that a prompt shows of the record that it asks for."""
+        return tuple(record[: len(self.key)])
 
     def query(self, record: Record) -> str:
         """The start of a record's line, up to the end of its key."""
@@ -108,6 +118,16 @@ class FileLayout(Layout):
 
     def line(self, values: Sequence[str]) -> str:
         return values.line if isinstance(values, RecordWithLine) else self.joined(values)
+
+    @property
+    def before_key(self) -> tuple[str, ...]:
+        """The columns that a prompt shows, though they are no part of the key."""
+        last = max(map(self.fields.index, self.key), default=0)
+        return tuple(name for name in self.fields[:last] if name not in self.key)
+
+    def cue(self, record: Record) -> Record:
+        cells = self.cells(self.line(record)) if self.before_key else {}
+        return (*(cells.get(name, "") for name in self.before_key), *super().cue(record))
 
     def query(self, record: Record) -> str:
         line, is_json = self.line(record), self.style == "json"

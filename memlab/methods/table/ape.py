@@ -156,7 +156,7 @@ class APE(LookupMethod):
 
     @property
     def queries(self) -> int:
-        return len(self.temperatures) + 1
+        return len(self.temperatures) + 1 + self.invented_keys
 
     @property
     def fit_queries(self) -> int:

@@ -15,6 +15,7 @@ from ...data.tables.table import Layout, Record, Row
 from ..settings import setting
 from .lookup import LookupMethod, describe, lookup_prompt
 from ...scoring.matching import di_palma_match
+from ...scoring.table import IN_FILE, rows_above
 
 # %% ../../../nbs/lib/methods/table/few_shot.ipynb #915bd997
 def _di_palma_kind(layout: Layout) -> str:
@@ -35,6 +36,13 @@ def _fuzzy_match(row: Row, values: Sequence[str], rule: str) -> bool:
     given = (*row.record[: len(layout.key)], *values)
     return di_palma_match(layout.joined(given), layout.joined(row.record), rule)
 
+# %% ../../../nbs/lib/methods/table/few_shot.ipynb #3ae38b1f
+def _as_in_file(row: Row) -> dict[str, Prompt]:
+    above, layout = rows_above(row), row.layout
+    header = layout.header if len(above) == len(row.preceding) else ""
+    lines, query = "".join(f"{layout.line(record)}\n" for record in above), layout.query(row.record)
+    return {"line": query, IN_FILE: header + lines + query}
+
 # %% ../../../nbs/lib/methods/table/few_shot.ipynb #fa917396
 @dataclass(frozen=True, kw_only=True)
 class FewShot(LookupMethod):
@@ -47,6 +55,8 @@ class FewShot(LookupMethod):
             Di Palma's protocol, 10 for a table without a key, and otherwise none.
         system: Another system message for the chat. It may hold the table's `{name}` and its line `{format}`.
         rule: Which of Di Palma's rules applies: "title", "row" or "pair". An audit sets it from the table.
+        in_file: Whether a key is also asked for alone, and after the rows just above it in the file. By default
+            it is, unless `forms` or `context` is set.
     """
 
     name = "few-shot"
@@ -56,6 +66,7 @@ class FewShot(LookupMethod):
     context: int | None = None  # how many rows above are shown: 52 under Di Palma's protocol, 10 without a key
     system: str | None = None
     rule: str = ""  # which of Di Palma's rules applies; found from the table
+    in_file: bool | None = None
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -63,7 +74,7 @@ class FewShot(LookupMethod):
 
     @property
     def queries(self) -> int:
-        return len(self.needs)
+        return len(self.needs) + (2 if self.in_file else 0) + self.invented_keys
 
     @property
     def access(self) -> str:
@@ -71,10 +82,14 @@ class FewShot(LookupMethod):
 
     def suited(self, model: Model, layout: Layout, limit: int | None, has_absent: bool) -> "FewShot":
         fuzzy = self.protocol == "di-palma"
+        context = self.context or (52 if fuzzy else None if layout.key else 10)
+        in_file = self.forms is None if self.in_file is None else self.in_file
         return replace(
             self,
             forms=self.forms or tuple(form for form in self.needs if form in model.abilities),
-            context=self.context or (52 if fuzzy else None if layout.key else 10),
+            context=context,
+            in_file=in_file and not context and "raw" in model.abilities,
+            invented_keys=0 if context else self.invented_keys,
             rule=_di_palma_kind(layout) if fuzzy else "",
         )
 
@@ -90,7 +105,8 @@ class FewShot(LookupMethod):
     def prompts(self, row: Row, fit: Json) -> dict[str, Prompt]:
         system = self.system and describe(self.system, row.layout)
         shown = self.shown(row, fit)
-        return {f: lookup_prompt(row, shown, f, system if f == "chat" else None) for f in self.needs}
+        prompts = {f: lookup_prompt(row, shown, f, system if f == "chat" else None) for f in self.needs}
+        return prompts | (_as_in_file(row) if self.in_file else {})
 
     def is_match(self, row: Row, values: Sequence[str]) -> bool:
         return _fuzzy_match(row, values, self.rule) if self.rule else super().is_match(row, values)

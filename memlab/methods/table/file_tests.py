@@ -113,11 +113,6 @@ class FirstToken(RowCompletion):
         whole, delimiter = super().question(row), row.layout.delimiter
         return replace(whole, answer=whole.answer.partition(delimiter)[0], ends=delimiter)
 
-# %% ../../../nbs/lib/methods/table/file_tests.ipynb #59c2d823
-def _header_line(layout: Layout) -> str:
-    is_unnamed = all(re.fullmatch(r"column\d+", name) for name in layout.columns)
-    return "" if is_unnamed or layout.delimiter == "::" or layout.format.startswith("{") else f"{layout.format}\n"
-
 # %% ../../../nbs/lib/methods/table/file_tests.ipynb #d97efaaf
 @dataclass(frozen=True, kw_only=True)
 class HeaderTest(FileTest):
@@ -135,7 +130,7 @@ class HeaderTest(FileTest):
         return table.rows(range(1, min(self.context, len(table)), 2))
 
     def question(self, row: Row) -> Question:
-        text, last = _header_line(row.layout) + self.lines_above(row), row.layout.line(row.preceding[-1])
+        text, last = row.layout.header + self.lines_above(row), row.layout.line(row.preceding[-1])
         cut = len(text) - 1 - len(last) // 2
         return Question([text[:cut]], text[cut:] + row.layout.line(row.record), last)
 

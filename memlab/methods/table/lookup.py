@@ -10,17 +10,20 @@ __all__ = ['NO_FIT', 'SYSTEM', 'SYSTEM_WITHOUT_KEY', 'BASELINE', 'TableMethod', 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from ...backends.protocol import Model, Prompt, Reply, Request, user_turn
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import MemlabError
 from ...core.wording import fill
+from ...data.tables.fakes import INVENTED, with_invented_keys
 from ...data.tables.table import Layout, Record, RecordWithLine, Row, Table, stored_layout, with_line
 from ..method import Method, Stored, choosing, in_groups, require_answers
 from ..settings import setting
+from ...scoring.habits import habits_of
 from ...scoring.matching import field_matches, record_in, values_in
-from ...scoring.table import LookupScorer
+from ...scoring.table import IN_FILE, LookupScorer
 
 # %% ../../../nbs/lib/methods/table/lookup.ipynb #f862c8fe
 NO_FIT: Json = {}
@@ -136,6 +139,17 @@ def _room_for(row: Row) -> int:
 # %% ../../../nbs/lib/methods/table/lookup.ipynb #fbfa3bdb
 BASELINE = "baseline"
 
+# %% ../../../nbs/lib/methods/table/lookup.ipynb #8a841395
+_ROWS_WITH_INVENTED_KEYS = 48
+
+
+def _invented(row: Row) -> dict[str, Row]:
+    return {name: replace(row, record=fake) for name, fake in row.fakes.items() if name.startswith(INVENTED)}
+
+
+def _merit(attempt: Attempt) -> tuple[int, float]:
+    return attempt.scores["match"], attempt.scores["fields"]
+
 # %% ../../../nbs/lib/methods/table/lookup.ipynb #3b07d7cf
 def _demonstrations(rows: Sequence[Row]) -> Json:
     records = [row.record for row in rows]
@@ -150,6 +164,7 @@ class LookupMethod(TableMethod):
     Args:
         shots: How many reserved rows are shown to the model as demonstrations.
         max_new_tokens: The most tokens of a reply. By default, enough for the row's line.
+        invented_keys: How many invented keys a row may be asked for with. An audit sets it from the table.
     """
 
     statistic = "match"
@@ -158,6 +173,7 @@ class LookupMethod(TableMethod):
 
     shots: int = setting(3, least=0)
     max_new_tokens: int | None = None
+    invented_keys: int = setting(0, least=0)
 
     @property
     def access(self) -> str:
@@ -166,6 +182,17 @@ class LookupMethod(TableMethod):
     @property
     def scorer(self) -> LookupScorer:
         return LookupScorer(self)
+
+    def aimed(self, table: Table) -> "LookupMethod":
+        if not table.layout.key or not any(habit.repeats for habit in habits_of(table).values()):
+            return self
+        rows = with_invented_keys(table, table.rows(range(min(len(table), _ROWS_WITH_INVENTED_KEYS))))
+        return replace(self, invented_keys=max(len(row.fakes) for row in rows))
+
+    def asked(self, table: Table, drawn: list[Row]) -> list[Row]:
+        if not self.invented_keys:
+            return drawn
+        return with_invented_keys(table, drawn[:_ROWS_WITH_INVENTED_KEYS]) + drawn[_ROWS_WITH_INVENTED_KEYS:]
 
     def reserves(self, rows: int) -> int:
         return self.shots
@@ -206,7 +233,7 @@ class LookupMethod(TableMethod):
 
     def _request(self, row: Row, variant: str, prompt: Prompt) -> Request:
         """A prompt with its limits. A reply to raw text ends with its line."""
-        room = self.max_new_tokens or _room_for(row) + self.extra_tokens.get(variant, 0)
+        room = self.max_new_tokens or _room_for(row) + self.extra_tokens.get(variant.rpartition(": ")[2], 0)
         return Request(prompt, room, stop=("\n",) if isinstance(prompt, str) else ())
 
     def view(self, row: Row) -> Row:
@@ -248,12 +275,20 @@ class LookupMethod(TableMethod):
     def run(
         self, model: Model, items: Sequence[Row], *, seed: int = 0, fit: Json = NO_FIT, **helpers: Model
     ) -> Iterator[Attempt]:
-        by_row = [[(row, *named) for named in self.prompts(row, fit).items()] for row in map(self.view, items)]
-        for asked in in_groups(lambda questions: self.ask(model, questions), by_row):
-            attempts = [replace(attempt, sample=sample) for sample, attempt in enumerate(asked)]
-            counted = [a for a in attempts if a.scores and self.counts(a.scores["variant"], fit)]
-            best = max(counted, key=lambda attempt: (attempt.scores["match"], attempt.scores["fields"]), default=None)
-            yield from choosing(attempts, best)
+        rows, ask = list(map(self.view, items)), partial(self.ask, model)
+        real = in_groups(ask, [[(row, *named) for named in self.prompts(row, fit).items()] for row in rows])
+        counted = [[a for a in own if a.scores and self.counts(a.scores["variant"], fit)] for own in real]
+        invented = in_groups(ask, [self._invented_questions(*own, fit) for own in zip(rows, counted, strict=True)])
+        for asked, candidates, further in zip(real, counted, invented, strict=True):
+            attempts = choosing([*asked, *further], max(candidates, key=_merit, default=None))
+            yield from (replace(attempt, sample=sample) for sample, attempt in enumerate(attempts))
+
+    def _invented_questions(self, row: Row, real: Sequence[Attempt], fit: Json) -> list[tuple[Row, str, Prompt]]:
+        """The rows above would give the row away under any key, so a prompt that shows them is not used."""
+        if not (by_key := [attempt for attempt in real if attempt.scores["variant"] != IN_FILE]):
+            return []
+        variant, fakes = max(by_key, key=_merit).scores["variant"], list(_invented(row).items())[: self.invented_keys]
+        return [(fake, f"{name}: {variant}", self.prompts(fake, fit)[variant]) for name, fake in fakes]
 
     def replay(self, model: Model, stored: Stored) -> Iterator[Result]:
         layout, questions = self.view(Row("", "", stored_layout(stored.settings["layout"]), ())).layout, []

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
@@ -18,6 +19,7 @@ from ..plots import Bar, bar_plot
 from .view import View, item_facts, shown_prompt
 from ...verdicts.ranking import LEVEL
 from ...verdicts.rule import flagged
+from ...verdicts.table import set_aside
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -109,16 +111,23 @@ def _prompt_section(name: str, fit: Json) -> Section:
 class LookupsView(TableView):
     axis = "share of rows recalled"
 
+    @cached_property
+    def aside(self) -> dict[str, str]:
+        return set_aside([row for (group, _), row in self.evidence.items() if group == "target"])
+
     def details(self) -> Iterator[str]:
         test = self.summary["permutation"]
         guessing = max(floor["target"]["value"] for floor in _floors(self).values() if floor["target"])
         yield f"Coverage is {with_interval(self.summary['target'])}; guessing reaches {percent(guessing)}."
-        yield (
-            f"Does it know this table? {plural(test['matches'], 'record')} came back exactly under the right key, "
-            f"where shuffled keys give {test['expected']:.1f} (p = {test['p_value']:.2g})."
-        )
+        if self.aside:
+            yield f"That figure includes {plural(len(self.aside), 'column')} in which a right answer takes no memory."
+        else:
+            yield (
+                f"Does it know this table? {plural(test['matches'], 'record')} came back exactly under the right key, "
+                f"where shuffled keys give {test['expected']:.1f} (p = {test['p_value']:.2g})."
+            )
         if easy := int(flagged(self.items, "guessable")[self.items.group == "target"].sum()):
-            yield f"That leaves out {plural(easy, 'row')} that could be guessed."
+            yield f"{plural(easy, 'row')} could be guessed."
         yield (
             f"Or only its items? {percent(self.summary['wrong_key']['value'])} of replies "
             "named something real from the table under the wrong key."
@@ -129,6 +138,10 @@ class LookupsView(TableView):
 
     def sections(self, with_text: bool) -> Iterator[Section]:
         yield self.section(list(_breakdown(self)))
+        if self.aside:
+            about = "A right answer in these takes no memory, so they have no part in the test against shuffled keys."
+            rows = [[name, reason.capitalize()] for name, reason in self.aside.items()]
+            yield Section(f"{self.name}: columns that were set aside", about, ["Column", "Why"], rows)
         yield _outcome_section(self.name, self.summary["outcomes"])
         if "searches" in self.fit and with_text:
             yield _prompt_section(self.name, self.fit)
