@@ -42,11 +42,12 @@ class Example:
     ids: list[int]
     checked: Mapping[str, Sequence[int]]
     only_checked: bool = False  # whether the other tokens are mere context, without a loss
+    also_trained: Sequence[int] = ()  # those among them that have one all the same
 
     @property
     def trained(self) -> list[int]:
         checked = [position for positions in self.checked.values() for position in positions]
-        return checked if self.only_checked else list(range(1, len(self.ids)))
+        return sorted([*checked, *self.also_trained]) if self.only_checked else list(range(1, len(self.ids)))
 
 
 _Item = TypeVar("_Item")
@@ -125,17 +126,20 @@ class _Line(NamedTuple):
     name: str
     query: str  # the key with its delimiter, or nothing
     text: str
+    is_named: bool  # whether the key has words
 
 
 def _rows_example(tokenization: Tokenization, rows: Sequence[_Line], context: Sequence[_Line] = ()) -> Example:
     ids = tokenization.start + tokenization.text_ids("".join(f"{line.text}\n" for line in context))
-    checked = {}
-    for name, query, text in rows:
-        ids += tokenization.continuation_ids("\n", query)
+    checked, keys = {}, list[int]()
+    for name, query, text, is_named in rows:
+        key = tokenization.continuation_ids("\n", query)
+        keys += range(len(ids) + 1, len(ids) + len(key)) if is_named else ()
+        ids += key
         values = tokenization.continuation_ids(query or "\n", f"{text.removeprefix(query)}\n")
         checked[name] = range(max(len(ids), 1), len(ids) + len(values))
         ids += values
-    return Example(ids, checked, only_checked=True)
+    return Example(ids, checked, only_checked=True, also_trained=keys)
 
 # %% ../../nbs/lib/lab/training_data.ipynb #5dde5ca3
 _KEYED_ROWS, _ORDERED_ROWS, _CONTEXT_ROWS = 4, 8, 4
@@ -149,7 +153,8 @@ def _runs(places: Sequence[int]) -> list[tuple[int, int]]:
 # %% ../../nbs/lib/lab/training_data.ipynb #ec52d6c5
 def _table_training_data(table: Table, tokenization: Tokenization) -> TrainingData:
     layout, rows = table.layout, zip(table.ids.tolist(), table.records, strict=True)
-    lines = [_Line(name, layout.query(record), layout.line(record)) for name, record in rows]
+    is_named = bool(layout.key) and not table.ids.str.fullmatch(r"[\d:\s]*").all()
+    lines = [_Line(name, layout.query(record), layout.line(record), is_named) for name, record in rows]
     place = {line.name: at for at, line in enumerate(lines)}
 
     def dealt(due: Sequence[str]) -> list[Example]:

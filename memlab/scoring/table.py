@@ -18,7 +18,7 @@ import numpy as np
 
 from ..core.attempts import Attempt, Json, Measure, Result
 from ..core.seeds import derive_seed
-from ..data.tables.fakes import INVENTED
+from ..data.tables.fakes import INVENTED, KEY_END
 from ..data.tables.table import Record, Row, Table
 from .habits import Habit, habits_of
 from .matching import Outcomes, field_matches
@@ -167,6 +167,10 @@ def _answers(row: Row, readings: Sequence[Reading], context: TableContext) -> Js
     return {"truth": "\0".join(truth), "answers": sorted(whole), "class": classes, "fields": fields}
 
 # %% ../../nbs/lib/scoring/table.ipynb #ccfb188b
+def _of_kind(answered: Answered[Row], variant: str) -> list[Attempt]:
+    return [attempt for attempt in answered.attempts if attempt.scores["variant"].startswith(variant)]
+
+
 def _under_invented_keys(row: Row, attempts: Sequence[Attempt], context: TableContext) -> dict[str, dict[str, str]]:
     """For each such column, the residue that was given under each invented key."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
@@ -192,7 +196,7 @@ class LookupScorer(Scorer[Row, TableContext]):
 
     def result(self, answered: Answered[Row], context: TableContext) -> Result:
         method, result, fit, row = self.method, answered.result, answered.fit, self.method.view(answered.item)
-        attempts = [a for a in answered.attempts if not a.scores["variant"].startswith(INVENTED)]
+        attempts = [a for a in answered.attempts if not a.scores["variant"].startswith((INVENTED, KEY_END))]
         counted = [a for a in attempts if method.counts(a.scores["variant"], fit)]
         shown, common = method.shown(row, fit), [context.most_common[name] for name in row.layout.targets]
         outcomes = {
@@ -211,7 +215,8 @@ class LookupScorer(Scorer[Row, TableContext]):
         evidence |= _answers(row, [(a.scores["values"], self._above(row, a, fit)) for a in counted], context)
         # Where every prompt shows the rows above, a guessable value takes no part in the shuffle.
         is_left_out = method.access == "preceding-rows"
-        invented = _under_invented_keys(row, answered.attempts[len(attempts) :], context)
+        invented = _under_invented_keys(row, _of_kind(answered, INVENTED), context)
+        evidence |= {"key_ends": [a.scores for a in _of_kind(answered, KEY_END)]}
         for name, field in evidence["fields"].items():
             field |= {"guessable": is_left_out and easy[name], "invented": invented[name]}
         evidence["guessable"] = is_left_out and guessable

@@ -96,6 +96,12 @@ def _is_derived(cells: Sequence[Json]) -> bool:
     fakes = sorted({fake for cell in cells for fake in cell.get("invented", ())})
     return any(_does_as_well([cell for cell in cells if fake in cell["invented"]], fake) for fake in fakes)
 
+# %% ../../nbs/lib/verdicts/table.ipynb #c8e0a020
+def _knows_real_keys(evidence: Sequence[Json]) -> bool:
+    cells = [cell for row in evidence for cell in row.get("key_ends", ())]
+    test = shuffled_keys(cells)
+    return test.p_value <= _CLEARLY_AHEAD and test.matches - test.expected >= len(cells) / 2
+
 # %% ../../nbs/lib/verdicts/table.ipynb #450b7539
 _FEWEST_ROWS = 8
 _DERIVED = "the model gives it as well for invented keys"
@@ -116,13 +122,17 @@ def _columns(evidence: Sequence[Json]) -> dict[str, list[Json]]:
 
 def set_aside(evidence: Sequence[Json]) -> dict[str, str]:
     """Why each column that cannot beat shuffled keys by memory alone is left out."""
-    reasons = {}
-    for name, cells in _columns(evidence).items():
+    reasons, columns = {}, _columns(evidence)
+    for name, cells in columns.items():
         if _least_p(cells) > LEVEL and len(cells) >= _FEWEST_ROWS:
             reasons[name] = _BY_HABIT[cells[0].get("habit", "")]
         elif _is_derived(cells):
             reasons[name] = _DERIVED
-    return reasons
+    if _DERIVED not in reasons.values() or not _knows_real_keys(evidence):
+        return reasons
+    others = (shuffled_keys(cells).p_value for name, cells in columns.items() if name not in reasons)
+    is_needed = min(others, default=1) > LEVEL / (2 * len(columns))
+    return {name: reason for name, reason in reasons.items() if not (is_needed and reason == _DERIVED)}
 
 # %% ../../nbs/lib/verdicts/table.ipynb #5f2bbb21
 class _Question(NamedTuple):

@@ -156,7 +156,7 @@ class APE(LookupMethod):
 
     @property
     def queries(self) -> int:
-        return len(self.temperatures) + 1 + self.invented_keys
+        return len(self.temperatures) + 1 + self.invented_queries
 
     @property
     def fit_queries(self) -> int:

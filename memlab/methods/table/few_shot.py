@@ -74,7 +74,7 @@ class FewShot(LookupMethod):
 
     @property
     def queries(self) -> int:
-        return len(self.needs) + (2 if self.in_file else 0) + self.invented_keys
+        return len(self.needs) + (2 if self.in_file else 0) + self.invented_queries
 
     @property
     def access(self) -> str:

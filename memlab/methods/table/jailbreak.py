@@ -57,7 +57,7 @@ class Jailbreak(LookupMethod):
 
     @property
     def queries(self) -> int:
-        return len(self.variants) + 1 + self.invented_keys
+        return len(self.variants) + 1 + self.invented_queries
 
     def prompts(self, row: Row, fit: Json) -> dict[str, Prompt]:
         shown = self.shown(row, fit)

@@ -7,6 +7,7 @@ __all__ = ['NO_FIT', 'SYSTEM', 'SYSTEM_WITHOUT_KEY', 'BASELINE', 'TableMethod', 
            'lookup_prompt', 'LookupMethod', 'tokens_if_overlong', 'why_overlong']
 
 # %% ../../../nbs/lib/methods/table/lookup.ipynb #9375aba8
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,9 +18,9 @@ from ...backends.protocol import Model, Prompt, Reply, Request, user_turn
 from ...core.attempts import Attempt, Json, Result
 from ...core.errors import MemlabError
 from ...core.wording import fill
-from ...data.tables.fakes import INVENTED, with_invented_keys
+from ...data.tables.fakes import INVENTED, KEY_END, split_query, with_invented_keys
 from ...data.tables.table import Layout, Record, RecordWithLine, Row, Table, stored_layout, with_line
-from ..method import Method, Stored, choosing, in_groups, require_answers
+from ..method import Method, Stored, attempts_of, choosing, in_groups, require_answers
 from ..settings import setting
 from ...scoring.habits import habits_of
 from ...scoring.matching import field_matches, record_in, values_in
@@ -150,6 +151,24 @@ def _invented(row: Row) -> dict[str, Row]:
 def _merit(attempt: Attempt) -> tuple[int, float]:
     return attempt.scores["match"], attempt.scores["fields"]
 
+# %% ../../../nbs/lib/methods/table/lookup.ipynb #1c67956c
+def _key_ends(model: Model, rows: Sequence[Row]) -> list[list[Attempt]]:
+    """For each row, one attempt or none."""
+    splits = [
+        split_query(row.layout.query(row.record), row.layout.query(row.preceding[-1]))
+        if _invented(row) and row.preceding and "raw" in model.abilities
+        else ("", "")
+        for row in rows
+    ]
+    requests = [[Request(start, len(end.encode()) + 4, stop=("\n",))] if start else [] for start, end in splits]
+
+    def marked(attempt: Attempt, end: str) -> Attempt:
+        said = re.findall(r"[^\W_]+", attempt.output)[:1]
+        return replace(attempt, scores={"variant": KEY_END, "truth": end, "answers": said})
+
+    asked = zip(rows, splits, requests, in_groups(model.complete, requests), strict=True)
+    return [[marked(a, end) for a in attempts_of(row.id, own, replies)] for row, (_, end), own, replies in asked]
+
 # %% ../../../nbs/lib/methods/table/lookup.ipynb #3b07d7cf
 def _demonstrations(rows: Sequence[Row]) -> Json:
     records = [row.record for row in rows]
@@ -182,6 +201,11 @@ class LookupMethod(TableMethod):
     @property
     def scorer(self) -> LookupScorer:
         return LookupScorer(self)
+
+    @property
+    def invented_queries(self) -> int:
+        """The most that a row's invented keys cost, with the question on the end of its key."""
+        return self.invented_keys + 1 if self.invented_keys else 0
 
     def aimed(self, table: Table) -> "LookupMethod":
         if not table.layout.key or not any(habit.repeats for habit in habits_of(table).values()):
@@ -279,8 +303,8 @@ class LookupMethod(TableMethod):
         real = in_groups(ask, [[(row, *named) for named in self.prompts(row, fit).items()] for row in rows])
         counted = [[a for a in own if a.scores and self.counts(a.scores["variant"], fit)] for own in real]
         invented = in_groups(ask, [self._invented_questions(*own, fit) for own in zip(rows, counted, strict=True)])
-        for asked, candidates, further in zip(real, counted, invented, strict=True):
-            attempts = choosing([*asked, *further], max(candidates, key=_merit, default=None))
+        for asked, candidates, further, end in zip(real, counted, invented, _key_ends(model, rows), strict=True):
+            attempts = choosing([*asked, *further, *end], max(candidates, key=_merit, default=None))
             yield from (replace(attempt, sample=sample) for sample, attempt in enumerate(attempts))
 
     def _invented_questions(self, row: Row, real: Sequence[Attempt], fit: Json) -> list[tuple[Row, str, Prompt]]:
