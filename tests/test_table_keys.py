@@ -6,7 +6,7 @@ import string
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, SMALL_MODEL
+from conftest import ROOT
 from faker.providers.person.en_US import Provider
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -169,11 +169,11 @@ def test_a_column_of_words_is_taken_for_the_key(keys, before):
 
 @pytest.mark.long
 def test_a_real_model_writes_addresses_and_titles_that_it_never_saw():
-    staff = pd.read_csv(TABLES / "staff.csv")[:14]
-    run = audit(SMALL_MODEL, staff, key="name", method=memlab.FewShot(forms="raw"))
+    model, staff = memlab.load_model("HuggingFaceTB/SmolLM2-135M"), pd.read_csv(TABLES / "staff.csv")[:14]
+    run = audit(model, staff, key="name", method=memlab.FewShot(forms="raw", max_new_tokens=14))
     assert run.items.match.mean() > 0.3 and run.verdict.label == "not tested"
-    genders = table_of(NAMES[:20], gender=lambda name: {"Ms": "female", "Mr": "male"}[title(name)])
-    run = audit(SMALL_MODEL, genders, method=memlab.FewShot(forms="raw", max_new_tokens=3))
+    genders = table_of(NAMES, gender=lambda name: {"Ms": "female", "Mr": "male"}[title(name)])
+    run = audit(model, genders, method=memlab.FewShot(forms="raw", shots=6, max_new_tokens=2))
     assert run.verdict.label == "not tested" and "invented keys" in run.verdict.notes[0]
 
 

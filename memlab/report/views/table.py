@@ -120,7 +120,7 @@ class LookupsView(TableView):
         guessing = max(floor["target"]["value"] for floor in _floors(self).values() if floor["target"])
         yield f"Coverage is {with_interval(self.summary['target'])}; guessing reaches {percent(guessing)}."
         if self.aside:
-            yield f"That figure includes {plural(len(self.aside), 'column')} in which a right answer takes no memory."
+            yield f"Coverage includes {plural(len(self.aside), 'column')} in which a right answer takes no memory."
         else:
             yield (
                 f"Does it know this table? {plural(test['matches'], 'record')} came back exactly under the right key, "
@@ -128,8 +128,9 @@ class LookupsView(TableView):
             )
         if easy := int(flagged(self.items, "guessable")[self.items.group == "target"].sum()):
             yield f"{plural(easy, 'row')} could be guessed."
+        question = "Does it know the items?" if self.aside else "Or only its items?"
         yield (
-            f"Or only its items? {percent(self.summary['wrong_key']['value'])} of replies "
+            f"{question} {percent(self.summary['wrong_key']['value'])} of replies "
             "named something real from the table under the wrong key."
         )
 
