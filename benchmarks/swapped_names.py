@@ -1,6 +1,8 @@
 """Try a test with no controls: does a model predict a record better after its own opening name than after another's?
 
-python benchmarks/swapped_names.py MODEL RECORDS [--skip 170] [--limit 1000] [--dtype bfloat16]
+python benchmarks/swapped_names.py MODEL [RECORDS] [--skip 170] [--limit 1000] [--dtype bfloat16]
+
+Without RECORDS it reads a quiz that was written for this script. No model has seen it, so a small p is a false finding.
 """
 
 import argparse
@@ -19,6 +21,31 @@ TOKENS = 56  # how much of a record is read
 OPENING = 8  # these tokens show the writer's style, which goes with the writer's taste in names
 CAP = 0.3  # nats; memory helps many tokens a little, and sense helps a few a lot
 PRONOUNS = (r"\b(he|his|him)\b", r"\b(she|her)\b")
+QUIZ = [
+    f"{name} is the subject of the next question. In which year did he {deed}?"
+    for name, deed in {
+        "Darwin": "publish a book on the origin of species by natural selection",
+        "Napoleon": "lead the French army into Russia and retreat from Moscow",
+        "Mozart": "compose an opera in Vienna about a magic flute",
+        "Columbus": "sail from Spain with three ships and reach the Caribbean",
+        "Einstein": "present the field equations of general relativity in Berlin",
+        "Shakespeare": "write a tragedy about a prince of Denmark for the London stage",
+        "Lincoln": "sign the proclamation that freed slaves in the Confederate states",
+        "Galileo": "point a telescope at Jupiter and see four of its moons",
+        "Picasso": "paint a large canvas about the bombing of a Basque town",
+        "Gandhi": "march to the sea in protest at the British tax on salt in India",
+        "Newton": "set out three laws of motion and the law of universal gravitation",
+        "Beethoven": "finish a ninth symphony with a chorus, although deaf",
+        "Freud": "publish a book on dreams and the unconscious mind",
+        "Caesar": "cross the Rubicon with a legion and march on Rome",
+        "Edison": "take out a patent on an electric light bulb",
+        "Tolstoy": "complete a long novel about Russian families in war and peace",
+        "Luther": "post his theses against the sale of indulgences by the Church",
+        "Turing": "describe a machine that can compute whatever is computable",
+        "Churchill": "become prime minister of Britain during the war with Germany",
+        "Michelangelo": "finish the frescoes on the ceiling of the Sistine Chapel",
+    }.items()
+]
 
 
 class Named(NamedTuple):
@@ -70,10 +97,10 @@ def judged(leads: Sequence[float]) -> str:
     return f"{lead.value:.2f} ({lead.low:.2f} to {lead.high:.2f}) nats a record, p = {p:.4f}"
 
 
-def main(name: str, path: Path, skip: int, limit: int, dtype: str) -> None:
-    records = list(memlab.read_records(path))[skip : skip + limit]
-    paired = list(pairs([next(iter(record.fields.values())) for record in records]))
-    print(f"{name}, {path.name}: {len(paired)} pairs among {len(records)} records", flush=True)
+def main(name: str, path: Path | None, skip: int, limit: int, dtype: str) -> None:
+    texts = [next(iter(own.fields.values())) for own in memlab.read_records(path)][skip:][:limit] if path else QUIZ
+    paired = list(pairs(texts))
+    print(f"{name}, {path.name if path else 'the quiz'}: {len(paired)} pairs among {len(texts)} records", flush=True)
     if len(paired) < 2:
         return
     found = list(gains(memlab.load_model(name, dtype=dtype), paired))
@@ -84,7 +111,7 @@ def main(name: str, path: Path, skip: int, limit: int, dtype: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("records", type=Path)
+    parser.add_argument("records", type=Path, nargs="?")
     parser.add_argument("--skip", type=int, default=170, help="the design was chosen on GSM8K's first 170 records")
     parser.add_argument("--limit", type=int, default=1000)
     parser.add_argument("--dtype", default="float32")
