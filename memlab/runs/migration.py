@@ -68,7 +68,9 @@ _RENAMED = {"probe": "ccs", "probes": "ccs", "guessers": "file-tests"}
 
 def _checks_among(warnings: list[str]) -> list[NullCheck]:
     """Up to format 2, only a warning recorded that the controls were unlike the targets."""
-    unlike = filter(None, (re.match(r"(?:Word counts alone|A bag of words) .*?AUC ([\d.]+)\).*", warning) for warning in warnings))
+    unlike = filter(
+        None, (re.match(r"(?:Word counts alone|A bag of words) .*?AUC ([\d.]+)\).*", warning) for warning in warnings)
+    )
     return [NullCheck("alike", False, found[0], float(found[1])) for found in unlike]
 
 
