@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from memlab.methods.records.inference import DatasetInference as DatasetInference
     from memlab.methods.records.leaks import Leaks as Leaks
     from memlab.methods.records.order import OrderTest as OrderTest
+    from memlab.methods.records.recital import Recital as Recital
     from memlab.methods.table.ape import APE as APE
     from memlab.methods.table.ccs import CCS as CCS
     from memlab.methods.table.ccs import ClusterNorm as ClusterNorm

@@ -54,12 +54,18 @@ def test_an_unseen_set_is_not_found_and_the_answer_says_what_would_have_been(tun
 
 def test_swapped_groups_are_pointed_out(tuned):
     run = memlab.audit_dataset(tuned, UNSEEN, controls=SEEN, **QUIET)
-    assert run.verdict.label == "no evidence" and "more familiar with the controls" in " ".join(run.summary["warnings"])
+    assert run.verdict.label == "not tested" and "clearly better on the controls" in run.verdict.reason
 
 
 def test_controls_of_another_kind_give_no_finding(tuned):
     run = memlab.audit_dataset(tuned, OTHERS, controls=questions(24, 9, ["qz", "xj", "vk", "zzq"]), **QUIET)
-    assert not run.verdict.label.startswith("above") and "Word counts alone" in " ".join(run.summary["warnings"])
+    assert run.verdict.label == "not tested" and run.verdict.checks[0].blind_auc > 0.9
+
+
+def test_questions_on_one_passage_are_one_record(tuned):
+    rows = [own | {"context": UNSEEN[at // 3]["question"]} for at, own in enumerate(OTHERS)]
+    run = memlab.audit_dataset(tuned, rows, method="codec", **QUIET)
+    assert len(run.items) == 8 and "24 records share 8 passages" in " ".join(run.summary["warnings"])
 
 
 def test_a_base_adds_its_features(tuned, tiny_folder):

@@ -103,6 +103,11 @@ def test_a_split_is_read_by_its_options_or_its_address_and_its_commit_is_recorde
     assert source.sha256 != memlab.read_records(f"hf://{ID}:test", config="main").sources[0].sha256
 
 
+def test_a_table_comes_from_the_hub_too():
+    table = memlab.read_table(f"hf://{ID}:main:test")
+    assert table.frame.to_dict("records") == sums(200) and table.sources[0].name == f"hf://{ID}@{COMMIT}:main:test"
+
+
 def test_documents_come_from_the_hub_too_and_an_only_split_needs_no_name():
     assert memlab.read_documents(f"hf://{ID}:notes:") == [memlab.Document("ebb", "The tide goes out.")]
 

@@ -17,7 +17,7 @@ from memlab import Document, MemlabError
 from memlab.backends.loading import ScriptedModel
 from memlab.backends.protocol import Reply, prompt_text
 from memlab.lab.classifier import _confusions, macro_f1
-from memlab.verdicts.blind import _Ranking
+from memlab.verdicts.detection import _Ranking
 
 pytestmark = pytest.mark.long
 

@@ -7,7 +7,7 @@ __all__ = ['distinct', 'DatasetAudit', 'audit_dataset']
 
 # %% ../../nbs/lib/audit/dataset.ipynb #ac489fd6
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from ..core.keywords import checks_keywords
 from ..core.seeds import digest
 from ..core.wording import plural
 from ..data.records.reader import Records, RecordSource, read_records
+from ..data.records.shared_passages import by_passage
 from ..methods.method import Wanted
 from ..methods.records.completion import Completion
 from ..methods.records.method import RecordItem, RecordMethod, too_long
@@ -99,7 +100,7 @@ class DatasetAudit(Kind[Records, RecordMethod]):
     fields: str | Sequence[str] | None = None
 
     def read(self, source: RecordSource, options: Options, like: Records | None = None) -> Records:
-        return read_records(source, self.fields, **options.reading)
+        return by_passage(read_records(source, self.fields, **options.reading))
 
     def default(self, audit: Audit[Records, RecordMethod]) -> Wanted:
         if "score" not in audit.victim.abilities:
@@ -123,7 +124,7 @@ class DatasetAudit(Kind[Records, RecordMethod]):
             for name, groups in items.items()
         }
         partly = {group: len(own) for group, own in data.items() if limit and len(own) > limit}
-        plan: Plan = Plan(
+        return Plan(
             items[shown.name],
             hashes={name: digest(own)[:16] for name, own in texts.items()},
             skipped=list(dict.fromkeys(skipped)),
@@ -135,9 +136,7 @@ class DatasetAudit(Kind[Records, RecordMethod]):
             taken=sum(len(item.records) for item in items[methods[0].name]["target"]),
             texts={group: [text for _, text in own] for group, own in texts[shown.name].items()},
             follow_up=None if all(method.takes_controls for method in methods) else partial(_for_the_reference, items),
-            fit=lambda method: {"blind": plan.blind and asdict(plan.blind)},
         )
-        return plan
 
 # %% ../../nbs/lib/audit/dataset.ipynb #0bfbd690
 @checks_keywords(*DatasetAudit.keywords())
@@ -163,7 +162,8 @@ def audit_dataset(
 
     Args:
         model: the model to audit: a Hugging Face id, a folder, "vllm:ID", "openai:NAME", or what `load_model` returns.
-        data: the records: a JSONL, JSON, Parquet, CSV or Excel file, a Dataset or a list; see `read_records`.
+        data: the records: a JSONL, JSON, Parquet, CSV or Excel file, a Dataset, a list, or "hf://ID:CONFIG:SPLIT" on
+            the hub; see `read_records`.
         controls: records that were drawn alike and that the model never saw, in any of the same forms. It takes 19 of
             each to say "no evidence". Without controls only heavy training can be found, and a set cannot be cleared.
         out: the run's folder; by default a temporary one. Calling again with the same folder resumes the run.

@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -22,7 +21,6 @@ from ..core.attempts import Attempt, Item, Json, NullCheck
 from ..core.errors import require_at_least
 from ..data.documents.reader import Document
 from ..methods.method import Chosen, Method, Wanted
-from ..verdicts.blind import BlindTest, blind_test
 
 # %% ../../nbs/lib/audit/kind.ipynb #656760d0
 @dataclass(frozen=True, kw_only=True)
@@ -95,11 +93,6 @@ class Plan:
     fit: Callable[[Any], Json] | None = None
     fit_queries: int = 0
     follow_up: Callable[[Iterator[Json]], Groups] | None = None  # gets one method's stored attempts
-
-    @cached_property
-    def blind(self) -> BlindTest | None:
-        """How well word counts alone tell the groups' texts apart."""
-        return blind_test(self.texts.get("target", ()), self.texts.get("control", ()))
 
 # %% ../../nbs/lib/audit/kind.ipynb #2bfdacd8
 class Kind(ABC, Generic[Data, Chosen]):

@@ -36,7 +36,7 @@ _TEXT_METHODS = (
 # %% ../../nbs/lib/cli/audits.ipynb #f0c52a3a
 @dataclass(frozen=True)
 class _Passages:
-    length: Annotated[int | None, Option(help="Tokens per passage; by default 200.")] = None
+    length: Annotated[int | None, Option(help="Tokens per passage; by default 200, or all of a shorter text.")] = None
     prefix_tokens: Annotated[int | None, Option(help="How many of them the model may see; by default a third.")] = None
     passages: Annotated[int | None, Option(help="Passages per document, spread over it; by default 1.")] = None
     limit: Annotated[int | None, Option(help="Only the first N documents, and the first N controls.")] = None

@@ -51,7 +51,7 @@ def audit_dataset(
     controls: Annotated[str | None, Option(help="Records drawn alike, which the model never saw.")] = None,
     splits: _Splits,
     fields: Annotated[str | None, Option(help="The fields to read, as question,answer, if they are unusual.")] = None,
-    method: Annotated[str | None, Option(help="inference, order, codec or completion; by default what fits.")] = None,
+    method: Annotated[str | None, Option(help="inference, order, recital, codec or completion.")] = None,
     limit: Annotated[int | None, Option(help="The most records to draw from each file; by default 1,000.")] = None,
     header: shared.Header = None,
     sheet: shared.Sheet = None,

@@ -16,7 +16,7 @@ import pandas as pd
 from ..core.attempts import Json
 from ..runs.manifest import MethodEntry
 from ..scoring.membership import feature_columns
-from .blind import auc_intervals, detection
+from .detection import auc_intervals, detection
 from .file_tests import FileTestsRule
 from .inference import growth
 from .judging import Cases
@@ -81,7 +81,7 @@ def _dataset(measured: Measured, _: MethodEntry) -> Json:
     columns = {name: [own[name].dropna() for own in groups] for name in feature_columns(items)}
     found = auc_intervals({name: own for name, own in columns.items() if all(map(len, own))})
     aucs = {name: asdict(own) for name, own in found.items()}
-    return {"gap": None, "auc": aucs, "blind": measured.fit.get("blind"), "growth": growth(items).to_dict("list")}
+    return {"gap": None, "auc": aucs, "growth": growth(items).to_dict("list")}
 
 # %% ../../nbs/lib/verdicts/figures.ipynb #d56b339f
 def _order(measured: Measured, _: MethodEntry) -> Json:

@@ -18,7 +18,7 @@ from ..core.attempts import Measure
 from ..core.seeds import derive_seed
 from ..core.wording import plural, with_range
 from ..scoring.membership import feature_columns
-from .blind import auc_intervals
+from .detection import auc_intervals
 from .ranking import LEVEL, RankRule, detectable, without_unanswered
 from .rule import Measured, Verdict, no_answers, unless_unanswered
 from .statistics import ENOUGH_CONTROLS, Estimate

@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeAlias
 
 import pandas as pd
@@ -18,6 +17,7 @@ import pandas as pd
 from ...core.errors import MemlabError, first_line
 from ...core.keywords import checks_keywords
 from ..files.columns import column_key
+from ..files.hub import file_at
 from ..files.input_file import InputFile, reading
 from .files import file_table, frame_table
 from .table import FileLayout, Layout, Table
@@ -193,7 +193,7 @@ def read_table(
     """Read a `::` file, CSV, TSV, JSON lines, Parquet, Excel or a DataFrame, keeping every value as written.
 
     Args:
-        source: A path, a DataFrame or anything that makes one, a Dataset, or a `Table` to cut anew.
+        source: A path, "hf://ID:CONFIG:SPLIT", a DataFrame or what makes one, a Dataset, or a `Table` to cut anew.
         key: The column or columns that identify a row; `()` means none. By default it is guessed.
         targets: The column or columns that the model must recall. By default, those after the key.
         name: What prompts and reports call the table. By default, the file's name.
@@ -206,7 +206,7 @@ def read_table(
         is_kept, old = key is None and targets is None, source.layout
         table = source if is_kept else _keyed(source, old.key if key is None else key, targets, old.name)
     elif isinstance(source, str | os.PathLike):
-        with reading(file := InputFile(Path(source).expanduser(), encoding, sheet)):
+        with reading(file := replace(file_at(source), encoding=encoding, sheet=sheet)):
             table = _keyed(_named_after(file_table(file, delimiter, header), file), key, targets, file)
         table = replace(table, notes=(*table.notes, *_resaving_notes(table)))
     else:

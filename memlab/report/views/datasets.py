@@ -93,12 +93,6 @@ class DatasetView(RecordsView):
     def suspicion(self) -> pd.Series:
         return familiarity(self.items, self.statistic)
 
-    def details(self) -> Iterator[str]:
-        yield from super().details()
-        if blind := self.summary["blind"]:
-            auc = f"an AUC of {blind['auc']:.2f}, where a coin gets one half"
-            yield f"With no model, a bag of words tells the two groups apart with {auc}."
-
     def plot(self, views: Sequence[View]) -> Figure:
         figure, (left, right) = new_figure(3, columns=2)
         draw_familiarity(left, self.suspicion, self.items.group)
