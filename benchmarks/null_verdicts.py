@@ -45,8 +45,11 @@ def _features(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
 
 
 def _shards(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
-    totals = draw.standard_t(3, (count, 6))
-    return {"score": totals[:, 0] - totals[:, 1:].mean(1)}, [{"totals": own} for own in totals]
+    totals, theirs = draw.standard_t(3, (2, count, 6))
+    lead, their_lead = (own[:, 0] - own[:, 1:].mean(1) for own in (totals, theirs))
+    read = zip(totals, theirs, strict=True)
+    evidence = [{"totals": own, "beyond": own, "reference_totals": other} for own, other in read]
+    return {"score": lead, "reference_lead": their_lead, "reference_lead_beyond": their_lead}, evidence
 
 
 def _ranks(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
