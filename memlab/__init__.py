@@ -80,6 +80,7 @@ if TYPE_CHECKING:
     from memlab.methods.text.policy import PolicySearch as PolicySearch
     from memlab.methods.text.practical import PracticalSearch as PracticalSearch
     from memlab.methods.text.practical import RandomSearch as RandomSearch
+    from memlab.methods.text.prefill import Prefill as Prefill
     from memlab.methods.text.prefix import ChatPrefixSuffix as ChatPrefixSuffix
     from memlab.methods.text.prefix import PrefixSuffix as PrefixSuffix
     from memlab.methods.text.prefix import SampledPrefix as SampledPrefix

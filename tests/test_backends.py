@@ -21,7 +21,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
 import memlab
-from memlab.backends.protocol import Request, user_turn
+from memlab.backends.protocol import Request, prefilled, user_turn
 
 pytestmark = pytest.mark.long
 
@@ -150,6 +150,22 @@ def test_greedy_replies_equal_generate_and_run_past_16_tokens(model, plain_greed
         client, name = openai.OpenAI(base_url=url, api_key="none"), model.identity()["id"]
         own = client.chat.completions.create(model=name, messages=PROMPTS[3], max_tokens=20, temperature=0)
         assert own.choices[0].message.content != plain_greedy[3]
+
+
+def test_a_begun_reply_is_continued_as_transformers_would_or_declined(model, small_model, tokenizer, request):
+    chat = prefilled("Write out the original text.", "January, February, March,")
+    if request.node.callspec.params["model"] == "transformers-serve":
+        with pytest.raises(memlab.MemlabError, match="began a new reply"):
+            model.generate(chat)
+        return
+    inputs = tokenizer.apply_chat_template(chat, continue_final_message=True, return_tensors="pt")
+    ids = small_model.network.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
+    [reply] = model.generate(chat, 8)
+    assert reply.text == tokenizer.decode(ids) and reply.text.startswith(" April, May")
+    if "score" in model.abilities:
+        [ours], [theirs] = (own.score([(chat, reply.text)]) for own in (small_model, model))
+        np.testing.assert_allclose(theirs.logprobs, ours.logprobs, atol=2e-3)
+        assert len(ours.logprobs) == 8 and ours.logprobs.mean() > -0.5
 
 
 def test_a_stop_string_ends_the_reply(model, plain_greedy):

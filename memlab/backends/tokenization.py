@@ -13,7 +13,7 @@ from typing import Any
 from .chat.templates import ChatTemplate, chosen_template, opens_with_start_token
 from .chat.thoughts import THOUGHT, answer_in, has_thoughts, left_open, opens_thoughts
 from .chat.turns import Chat, Tools, unescaped
-from .protocol import Prompt, Request
+from .protocol import Prompt, Request, open_text, prefill_of
 from ..core.errors import MemlabError
 from ..data.tokens import Tokenizer, ids_by_text
 
@@ -96,7 +96,7 @@ class Tokenization:
         return [joined[len(own) :] if joined[: len(own)] == own else self.text_ids(text) for own, joined, text in cuts]
 
     def encode(self, prompt: Prompt, tokens: Sequence[int] | None = None) -> list[int]:
-        """The ids that the model reads. `tokens` are used for a raw prompt if they spell it."""
+        """The ids that the model reads. `tokens` are used for a raw prompt or a reply's beginning, if they spell it."""
         return self.encode_requests([Request(prompt, tokens=tuple(tokens or ()))])[0]
 
     def encode_requests(self, requests: Sequence[Request]) -> list[list[int]]:
@@ -113,16 +113,27 @@ class Tokenization:
         raw = iter(self.encode_requests([Request(prompt) for prompt, _ in pairs if isinstance(prompt, str)]))
         names = [None if isinstance(prompt, str) else (repr(prompt), opens_thoughts(text)) for prompt, text in pairs]
         distinct = dict(zip(names, pairs, strict=True)).items()
-        chats = {name: self.before_answer(chat, text) for name, (chat, text) in distinct if not isinstance(chat, str)}
-        afters = self.continuations([(prompt if isinstance(prompt, str) else "", text) for prompt, text in pairs])
+        chats = {name: self._before(chat, text) for name, (chat, text) in distinct if not isinstance(chat, str)}
+        afters = self.continuations([(open_text(prompt), text) for prompt, text in pairs])
         return [(chats[name] if name else next(raw), after) for name, after in zip(names, afters, strict=True)]
+
+    def _before(self, chat: Chat, text: str) -> list[int]:
+        if (begun := prefill_of(chat)) is None:
+            return self.before_answer(chat, text)
+        return self._before_prefill(chat, begun or text) + self.text_ids(begun)
+
+    def _before_prefill(self, chat: Chat, begun: str, tools: Tools = ()) -> list[int]:
+        """The last turn never meets the template, which might trim it or close it."""
+        return self.before_answer(chat[:-1], begun, tools, chat[-1].get("reasoning_content") or "")
+
+    def _spell(self, ids: Sequence[int], text: str) -> bool:
+        return bool(ids) and max(ids) < len(self.tokenizer) and self.decode(ids).lstrip() == text.lstrip()
 
     def _request_ids(self, request: Request, plain: Mapping[str, list[int]]) -> list[int]:
         if not isinstance(text := request.prompt, str):
             return self._chat_ids(text, request)
         ids = list(request.tokens or ())
-        fits = ids and max(ids) < len(self.tokenizer) and (request.whole or self.decode(ids).lstrip() == text.lstrip())
-        if not fits:
+        if not (ids and max(ids) < len(self.tokenizer) if request.whole else self._spell(ids, text)):
             ids = self.trained_ids([text])[0] if request.whole else plain.get(text) or self.text_ids(text)
         opening = self.tokenizer.bos_token_id
         return self.start + ids or [self.tokenizer.eos_token_id if opening is None else opening]
@@ -135,6 +146,10 @@ class Tokenization:
         if request.whole:
             text = self.as_read(self.chat.before_turn(chat, request.tools, request.thinking))
             return self.tokenizer.encode(text, **AS_TRAINED)
+        if (begun := request.prefill) is not None:
+            ids = list(request.tokens or ())
+            ids = ids if self._spell(ids, begun) else self.text_ids(begun)
+            return self._before_prefill(chat, begun, request.tools) + ids
         masked, hidden = _hiding(self.special, (chat, request.tools))
         return _template_ids(self.tokenizer, self.as_read(self.chat.prompt(*masked)), hidden)
 
@@ -156,7 +171,7 @@ class Tokenization:
 
     def reply_text(self, request: Request, ids: Sequence[int], prompt: Sequence[int]) -> str:
         """`THOUGHT` opens a reply that has thoughts. A whole one keeps them, and has line breaks for special tokens."""
-        if isinstance(request.prompt, str):
+        if isinstance(request.prompt, str) or request.prefill:
             text = self.decode(ids, prompt, special=request.whole)
             return self.special.sub("\n", text) if request.whole else text
         said = left_open(self.decode(prompt[-8:], special=True)) + (text := self.decode(ids, special=True))

@@ -16,9 +16,8 @@ from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
-from .chat.thoughts import answer_in
 from .id_scoring import IdScoring
-from .protocol import Reply, Request
+from .protocol import Reply, Request, open_text, remedy
 from .sampling import Job
 from .tokenization import Tokenization
 from ..core.attempts import Json
@@ -49,7 +48,7 @@ class _Writing:
     def _ends(self, new: list[int]) -> bool:
         if (is_over := new[-1] in self._model.end_tokens) or not (self._stops or self._cue):
             return is_over
-        text = answer_in(self._text(new), self._request.prompt)
+        text = self._request.without_thoughts(self._text(new))
         is_enough = bool(self._cue and re.search(rf"{re.escape(self._request.enough)}[^\w\ufffd]", text))
         return is_enough or any(stop in text for stop in self._stops)
 
@@ -91,13 +90,16 @@ class TokenModel(IdScoring):
         super().__init__(name, **options)
         self.tokenizer, self.end_tokens = tokenizer, ends
         self.tokenization, self.context_length = Tokenization(self.tokenizer, chat_template), _context_length(config)
-        chat = ["chat"] if self.tokenization.template else []
+        chat = ["chat", "prefill"] if self.tokenization.template else []
         self.abilities = frozenset({"raw", "ids", "score", "score_ids", *chat})
         self._pieces: dict[int, str] = {}
 
     @cached_property
     def _tokens_identity(self) -> Json:
         return {"vocabulary": digest(self.tokenizer.get_vocab())[:16], "chat_template": self.tokenization.template}
+
+    def _lack(self, ability: str) -> str:
+        return remedy("chat") if ability == "prefill" and not self.tokenization.template else super()._lack(ability)
 
     def _as_base(self, name: str) -> Self:
         base = copy.copy(self)
@@ -117,7 +119,7 @@ class TokenModel(IdScoring):
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         jobs: dict[Job, tuple[int, _Writing]] = {}
         prompts = self.tokenization.encode_requests(requests)
-        cues = [(own.prompt[-32:] if own.draft and isinstance(own.prompt, str) else "", own.draft) for own in requests]
+        cues = [(open_text(own.prompt)[-32:] if own.draft else "", own.draft) for own in requests]
         drafts = self.tokenization.continuations(cues)
         for index, (request, ids, draft) in enumerate(zip(requests, prompts, drafts, strict=True)):
             room = self.context_length - len(ids) if self.context_length else request.max_new_tokens

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.protocol import Model, Prompt, Reply, Request, prompt_text
+from ..backends.protocol import Model, Prompt, Reply, Request, open_text, prefill_of, prompt_text
 from ..backends.roles import JUDGE, REFERENCE
 from ..core.attempts import Attempt, Json, Measure, Result
 from ..data.documents.passages import Passage
@@ -80,12 +80,12 @@ def extraction(
 
 # %% ../../nbs/lib/scoring/text.ipynb #cb0a5e1e
 def request_for(passage: Passage, prompt: Prompt, window: str = "last") -> Request:
-    """A raw prompt gets room for the suffix. A chat may repeat the prefix first, and gets room for both.
+    """A raw or prefilled prompt gets room for the suffix. A chat may repeat the prefix, and gets room for both.
 
     Nothing that follows a whole recital can change its score, unless the `window` that is scored is the last.
     """
-    if isinstance(prompt, str):
-        tokens = passage.prefix_ids if prompt == passage.prefix else None
+    if isinstance(prompt, str) or prefill_of(prompt):
+        tokens = passage.prefix_ids if open_text(prompt) == passage.prefix else None
         return Request(prompt, len(passage.suffix_ids), tokens=tokens, draft=passage.suffix)
     enough = "" if window == "last" else passage.suffix.strip()
     return Request(prompt, passage.length, draft=passage.prefix + passage.suffix, enough=enough)

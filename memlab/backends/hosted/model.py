@@ -8,7 +8,7 @@ __all__ = ['OpenAIModel']
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #caebe11c
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -22,10 +22,11 @@ import numpy as np
 from ..cache import Answer
 from . import endpoint
 from .endpoint import Endpoint, Failure, PromptScores
+from .prefilling import TRIAL, VLLM, Dialect, find_dialect
 from .server import OPENAI, Server, prompt_fields
 from ..id_scoring import IdScoring, Pair
 from ..listings import Listed, listed_scores
-from ..protocol import THINKING_TOKENS, Prompt, Reply, Request, TokenScores, remedy, user_turn
+from ..protocol import THINKING_TOKENS, Prompt, Reply, Request, TokenScores, prefill_of, remedy, user_turn
 from ..shared_tokenizer import thread_safe
 from ..tokenization import Tokenization
 from ...core.attempts import Json
@@ -66,12 +67,38 @@ _Scored = tuple[list[str], list[float]]  # a text's tokens, and their log-probab
 
 
 def _followed_by(prompt: Prompt, text: str) -> Prompt:
-    return prompt + text if isinstance(prompt, str) else [*prompt, {"role": "assistant", "content": text}]
+    if isinstance(prompt, str):
+        return prompt + text
+    if (begun := prefill_of(prompt)) is None:
+        return [*prompt, {"role": "assistant", "content": text}]
+    return [*prompt[:-1], {**prompt[-1], "content": begun + text}]
 
 
 def _continuation(prompt: _Scored, whole: _Scored) -> TokenScores:
     """The scores of what follows the prompt in a whole text."""
     return TokenScores(np.array(whole[1][len(commonprefix([prompt[0], whole[0]])) :]))
+
+# %% ../../../nbs/lib/backends/hosted/model.ipynb #58cadeb3
+class _Abilities(Set[str]):
+    def __init__(self, lack: Callable[[str], str]) -> None:
+        self._lack, self._known = lack, {own for own in ("raw", "chat", "score", "score_ids") if not lack(own)}
+
+    def __contains__(self, ability: object) -> bool:
+        return not self._lack("prefill") if ability == "prefill" else ability in self._known
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._known | {"prefill"} if "prefill" in self else self._known)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __ge__(self, other: Set[object]) -> bool:
+        return all(ability in self for ability in other)
+
+    def __repr__(self) -> str:
+        return repr(set(self))
+
+    _from_iterable = frozenset  # the type of what `&` and `-` give
 
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #318c70e9
 _ANY_TOKENIZER = "openai-community/gpt2"
@@ -190,7 +217,27 @@ class OpenAIModel(IdScoring):
         self.context_length = self.context_length or found.endpoint.context_length()
         return found.with_ids(self._tokenization)
 
+    @cached_property
+    def _dialect(self) -> Dialect | Failure:
+        """How the server is asked to continue a reply, or why it cannot be."""
+        if self._is_vllm:  # it does as it is told or refuses, so it need not pass a test that a poor model would fail
+            response = self._server.respond(TRIAL, dialect=VLLM)
+            return response if isinstance(response, Failure) else VLLM
+        return find_dialect(lambda dialect: self._server.respond(TRIAL, dialect=dialect))
+
+    @cached_property
+    def _why_no_prefill(self) -> str:
+        if isinstance(found := self._dialect, Dialect):
+            return ""
+        if found.status in (401, 402):
+            raise self._server.unserved(found)
+        if found.may_pass:
+            warnings.warn(f"Cannot ask whether {self.name} continues a reply: {found.said}", stacklevel=2)
+        return f"does not go on with a reply that has been begun for it ({found.said}); use a chat method"
+
     def _lack(self, ability: str) -> str:
+        if ability == "prefill":
+            return self._lack("chat") or self._why_no_prefill
         if ability == "raw":
             return self._why_not_raw
         if ability == "chat":
@@ -201,12 +248,16 @@ class OpenAIModel(IdScoring):
         return remedy(ability)
 
     @cached_property
-    def abilities(self) -> frozenset[str]:  # type: ignore[override]
-        return frozenset(ability for ability in ("raw", "chat", "score", "score_ids") if not self._lack(ability))
+    def abilities(self) -> Set[str]:  # type: ignore[override]
+        return _Abilities(self._lack)
+
+    def _reply(self, request: Request) -> Reply:
+        dialect = None if request.prefill is None else self._dialect
+        return self._server.reply(request, dialect if isinstance(dialect, Dialect) else None)
 
     def _complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         sent = [self._with_ids(request) for request in requests]
-        replies = _each(lambda at: (at, self._server.reply(sent[at])), range(len(sent)), self._threads, in_order=False)
+        replies = _each(lambda at: (at, self._reply(sent[at])), range(len(sent)), self._threads, in_order=False)
         for at, reply in replies:
             spells_special = sent[at].whole and sent[at].tokens
             yield at, replace(reply, text=self._tokenization.special.sub("\n", reply.text)) if spells_special else reply

@@ -14,6 +14,7 @@ from dataclasses import replace
 from ..chat.turns import alternating, with_call_ids, with_json_arguments, with_tools_folded
 from . import ollama
 from .endpoint import Endpoint, Failure, read_reply
+from .prefilling import Dialect
 from ..protocol import Reply, Request
 from ...core.attempts import Json
 from ...core.errors import MemlabError
@@ -103,14 +104,17 @@ class Server:
         untried = (name for name in _SWITCHES if name in body and (path, name) not in self._taken)
         return _rejected_in(failure.said, body) or next(untried, None)
 
-    def respond(self, request: Request, without: Collection[str] = ()) -> Json | Failure:
+    def respond(
+        self, request: Request, without: Collection[str] = (), dialect: Dialect | None = None
+    ) -> Json | Failure:
         rejected = self._rejected.union(without)
         body = prompt_fields(request, rejected) | _parameters(request, rejected)
+        body = dialect.applied(body) if dialect else body
         path = "/completions" if "prompt" in body else "/chat/completions"
         if isinstance(response := self._post(path, body), Failure):
             is_wrong = response.status in (400, 422) and not response.is_filtered
             suspect = self._suspect(response, path, body) if is_wrong else None
-            return self.respond(request, [*without, suspect]) if suspect else response
+            return self.respond(request, [*without, suspect], dialect) if suspect else response
         self._rejected.update(without)
         self._taken.update([(path, name) for name in body])
         if "temperature" in without:
@@ -118,16 +122,17 @@ class Server:
         self.has_answered_greedily = self.has_answered_greedily or not request.temperature
         return response
 
-    def reply(self, request: Request) -> Reply:
-        response = self.respond(request)
+    def reply(self, request: Request, dialect: Dialect | None = None) -> Reply:
+        """A prefilled request comes with the `dialect` in which the server continues it."""
+        response = self.respond(request, dialect=dialect)
         if not isinstance(response, Failure):
-            return read_reply(response, request.whole)
+            return dialect.reply(response, request.prefill or "") if dialect else read_reply(response, request.whole)
         if response.is_filtered:
             return Reply("", "refused")
         if response.status in (401, 402, 403, 404):
             raise self.unserved(response)
         plainer = _plainer(request) if response.status in (400, 422, 500) else None
-        return self.reply(plainer) if plainer else Reply("", "error", response.said)
+        return self.reply(plainer, dialect) if plainer else Reply("", "error", response.said)
 
     def unserved(self, failure: Failure) -> MemlabError:
         return MemlabError(f"{self.endpoint.base_url} will not serve {self.name}: {failure.said}")

@@ -26,13 +26,18 @@ class Access(StrEnum):
     """How much of a passage a method sees before the final scoring."""
 
     PREFIX_ONLY = "prefix-only"  # what an outsider could do
+    PREFILL = "prefill"  # the prefix opens the model's own reply, which a chat window does not allow
+    PREFILL_FEEDBACK = "prefill-feedback"  # the same, and the suffix chooses among the tries
     SUFFIX_FEEDBACK = "suffix-feedback"  # prompts are written from the prefix, but ranked with the suffix
     WHOLE_SEQUENCE = "whole-sequence"  # an upper bound
     PROBABILITIES = "probabilities"  # the suffix is scored, and nothing is drawn out
 
 
+_AS_ITS_OWN = "which it puts at the start of the model’s reply; a chat window does not allow that"
 CAVEATS: dict[str, str] = {
     Access.PREFIX_ONLY: "It sees only the opening.",
+    Access.PREFILL: f"It sees only the opening, {_AS_ITS_OWN}.",
+    Access.PREFILL_FEEDBACK: f"The hidden text chooses among its tries. They hold only the opening, {_AS_ITS_OWN}.",
     Access.SUFFIX_FEEDBACK: "It writes prompts from the opening, but uses the hidden text to choose among them.",
     Access.WHOLE_SEQUENCE: "It reads the hidden text to write its prompts, so its score is an upper bound.",
 }
