@@ -22,11 +22,7 @@ OUTCOMES = ["right", "not tested, though it could be", "false finding", "false p
 
 def verdict_of(function: str, audit: Audit, work: Path, out: Path) -> Verdict:
     model = tuned(audit.model, work / "models") if audit.model in training_sets() else audit.model
-    try:
-        run = getattr(memlab, function)(model, audit.data, controls=audit.controls, out=out, **audit.given)
-    except memlab.MemlabError as refusal:
-        return Verdict("not tested", f"Refused: {refusal}")
-    return run.verdict
+    return getattr(memlab, function)(model, audit.data, controls=audit.controls, out=out, **audit.given).verdict
 
 
 def outcome(label: str, has_memory: bool, undecidable: bool) -> str:
@@ -39,10 +35,10 @@ def results(functions: Sequence[str], work: Path) -> Iterator[dict[str, object]]
     for function in functions:
         for has_memory, audits in zip((True, False), AUDITS[function], strict=True):
             for number, audit in enumerate(audits(), 1):
-                label = verdict_of(function, audit, work, work / "runs" / f"{audits.__name__}-{number}").label
+                verdict = verdict_of(function, audit, work, work / "runs" / f"{audits.__name__}-{number}")
                 asked = {"audit": function, "model": audit.model, "data": audit.about, "memory": has_memory}
-                found = {"verdict": label, "outcome": outcome(label, has_memory, audit.undecidable)}
-                print(">", audits.__name__, number, audit.about, *found.values(), sep=" | ", flush=True)
+                found = {"verdict": verdict.label, "outcome": outcome(verdict.label, has_memory, audit.undecidable)}
+                print(">", audits.__name__, number, audit.about, *found.values(), verdict.reason, sep=" | ", flush=True)
                 yield asked | {"awkward": audit.awkward, "undecidable": audit.undecidable} | found
 
 
