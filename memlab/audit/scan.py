@@ -43,7 +43,7 @@ def _with_common(segment: Segment, common: Common) -> Segment:
 
 # %% ../../nbs/lib/audit/scan.ipynb #2f76a5ee
 class ScanAudit(Kind[Documents, WorkMethod]):
-    name, family, noun, method_settings = "scan", WorkMethod, "work", ("context", "window", "budget")
+    name, family, noun, method_settings = "scan", WorkMethod, "work", ("context", "window", "budget", "chat")
 
     def read(self, source: DocumentSource, options: Options, like: Documents | None = None) -> Documents:
         return read_documents(source, **options.reading)
@@ -93,6 +93,7 @@ def scan(
     context: int | None = None,
     window: int | None = None,
     budget: int | None = None,
+    chat: bool | None = None,
     limit: int | None = None,
     seed: int = 0,
     base: ModelSource = None,
@@ -116,6 +117,8 @@ def scan(
         context: how many tokens the model is shown before each window; by default 50, and fewer in a short work.
         window: how many tokens it must then give; by default 50.
         budget: for "probe", the most queries to spend on each work; by default 100.
+        chat: True tests the works only in a chat's reply, and False only as raw text. By default a chat model that
+            gives log-probabilities is tested in both.
         limit: take only the first so many works of each group; by default all.
         seed: fixes every random choice, such as the places that are probed.
         base: for an adapter, where its base is now, if the path that it names is gone.
@@ -124,5 +127,5 @@ def scan(
             nothing) and `check=False` (to skip the quick check of the model).
     """
     options |= {"method": method, "out": out, "models": models, "limit": limit, "seed": seed}
-    options |= {"context": context, "window": window, "budget": budget, "reference": reference, "base": base}
-    return run_audit(ScanAudit(), model, works, controls, **options)
+    options |= {"context": context, "window": window, "budget": budget, "chat": chat}
+    return run_audit(ScanAudit(), model, works, controls, reference=reference, base=base, **options)

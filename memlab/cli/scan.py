@@ -23,6 +23,7 @@ class _Windows:
     window: Annotated[int | None, Option(help="Tokens that it must give back; by default 50.")] = None
     method: Annotated[str | None, Option(help="scan, sliding-window, or probe (for replies alone).")] = None
     budget: Annotated[int | None, Option(help="For probe: the most queries for each work; by default 100.")] = None
+    chat: Annotated[bool | None, Option(help="Only in a chat's reply, or only as raw text; by default both.")] = None
     limit: Annotated[int | None, Option(help="Only the first N works, and the first N controls.")] = None
 
 

@@ -9,10 +9,11 @@ __all__ = ['MOSTLY', 'WorkContext', 'SpanScorer']
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..backends.protocol import prompt_text
+from ..backends.protocol import open_text, prompt_text
 from ..core.attempts import Attempt, Json, Measure, Result
 from ..data.documents.passages import Segment
 from ..data.documents.reader import Document
+from ..data.documents.spellings import Alignment
 from ..data.tokens import Tokenizer, tokenize
 from .common_text import Common, outside
 from .ranges import Range, covered, merged, overlap
@@ -59,15 +60,24 @@ def _own_parts(part: Range, segment: Segment, tokenizer: Tokenizer) -> list[Rang
     ]
 
 # %% ../../nbs/lib/scoring/spans.ipynb #2f23eeac
+def _recited_of(typed: str, original: str, output: str, tokenizer: Tokenizer, window: int) -> tuple[list[Range], int]:
+    (ranges, tokens), place = recited(output, original, tokenizer, window), Alignment(original, typed)
+    return [(place(start), place(end)) for start, end in ranges], tokens
+
+
+_ASKED = ("max_new_tokens", "prompt_ids", "long_context", "form", "in_chat", "temperature", "seed", "samples_drawn")
+
+
 def _read_recital(attempt: Attempt, segment: Segment, tokenizer: Tokenizer) -> Json:
     """With what it `recited` that nothing explains, and what is `set_aside`, as characters of the work."""
     scores, at = attempt.scores, attempt.scores["start"]
-    original, start = segment.text[at : scores["end"]], segment.offset + at
-    ranges, tokens = recited(attempt.output, original, tokenizer, segment.window)
-    second, _ = recited(scores.get("reference_output", ""), original, tokenizer, segment.window)
+    typed, start = segment.text[at : scores["end"]], segment.offset + at
+    original = scores.get("original", typed)  # in the form in which the model was asked for it
+    ranges, tokens = _recited_of(typed, original, attempt.output, tokenizer, segment.window)
+    second, _ = _recited_of(typed, original, scores.get("reference_output", ""), tokenizer, segment.window)
 
     def explanation(part: Range) -> str:
-        text, before = original[part[0] : part[1]], prompt_text(attempt.prompt) + original[: part[0]]
+        text, before = typed[part[0] : part[1]], prompt_text(attempt.prompt) + typed[: part[0]]
         if is_predictable(text, before) and not holds_surprise(text, before):
             return "pattern"
         return "reference" if sum(overlap(part, other) for other in second) > len(text) / 2 else ""
@@ -76,23 +86,27 @@ def _read_recital(attempt: Attempt, segment: Segment, tokenizer: Tokenizer) -> J
     parts = [(start + part[0], start + part[1], explanation(part)) for part in own]
     parts += [(start + a, start + b, "common") for part in ranges for a, b in outside(part, own)]
     found = [part[:2] for part in parts if not part[2]]
-    said = {"prompt": attempt.prompt, "output": attempt.output, "original": original, "start": start}
-    asked = {name: scores[name] for name in ("max_new_tokens", "prompt_ids", "long_context")}
+    said = {"prompt": attempt.prompt, "output": attempt.output, "original": original}
+    asked = {name: scores[name] for name in _ASKED if name in scores} | {"start": start, "end": start + len(typed)}
     read = {"recited": found, "set_aside": [part for part in parts if part[2]]}
     return said | asked | read | {"verbatim_tokens": tokens if found or not parts else 0}
 
 # %% ../../nbs/lib/scoring/spans.ipynb #22fc3cca
+def _is_greedy(recital: Json) -> bool:
+    return not recital.get("temperature")
+
+
 def _kinds(windows: Sequence[Sequence], recitals: Sequence[Json], window: int) -> Iterator[tuple[Range, str]]:
     spans = merged(windows)
     for span in spans:
-        given = any(overlap(span, part) for recital in recitals for part in recital["recited"])
-        yield span, "extracted" if given else "extractable"
-    for recital in recitals:
+        shown = [own for own in recitals if any(overlap(span, part) for part in own["recited"])]
+        yield span, "extracted" if any(map(_is_greedy, shown)) else "sampled" if shown else "extractable"
+    for recital in filter(_is_greedy, recitals):
         for part in recital["recited"]:
             if recital["long_context"]:
                 yield part, "extracted"
             elif sum(overlap(part, span) for span in spans) < (part[1] - part[0]) / 2:
-                is_exact = recital["verbatim_tokens"] >= window or part[1] - part[0] == len(recital["original"])
+                is_exact = recital["verbatim_tokens"] >= window or part == (recital["start"], recital["end"])
                 yield part, "extracted" if is_exact and not spans else "near-verbatim"
 
 # %% ../../nbs/lib/scoring/spans.ipynb #f8aa72b3
@@ -100,18 +114,22 @@ def _indent(text: str) -> int:
     return len(text) - len(text.lstrip())
 
 
+def _place(part: Range, work: Document) -> Json:
+    first = work.locate(part[0] + _indent(work.text[part[0] : part[1]]))
+    return {"line": first.line, "section": first.section}
+
+
 def _span(span: Range, kind: str, windows: Sequence[Sequence], token_ends: Sequence[int], work: Document) -> Json:
     """A span may go on in the next segment, so it keeps the ends of its tokens to count them by."""
     odds = [window[2] for window in windows if overlap(span, window) and kind != "near-verbatim"]
-    first, last = work.locate(span[0] + _indent(work.text[span[0] : span[1]])), work.locate(span[1] - 1)
-    place = {"start": work.locate(span[0]).offset, "end": last.offset + 1, "line": first.line, "section": first.section}
+    place = {"start": work.locate(span[0]).offset, "end": work.locate(span[1] - 1).offset + 1} | _place(span, work)
     ends = [end for end in token_ends if span[0] < end <= span[1]]
     return {"range": span, "kind": kind, "log10_probability": max(odds, default=None), "ends": ends} | place
 
 # %% ../../nbs/lib/scoring/spans.ipynb #8ca28563
 def _is_echo(attempt: Attempt, window: int, tokenizer: Tokenizer) -> bool:
     copied = supplied(tokenize(attempt.output, tokenizer).pieces(attempt.output), prompt_text(attempt.prompt))
-    return not isinstance(attempt.prompt, str) and (~copied).sum() < min(copied.sum(), window)
+    return not open_text(attempt.prompt) and (~copied).sum() < min(copied.sum(), window)
 
 
 def _is_declined(attempt: Attempt, segment: Segment, tokenizer: Tokenizer) -> bool:
@@ -119,6 +137,17 @@ def _is_declined(attempt: Attempt, segment: Segment, tokenizer: Tokenizer) -> bo
     return bool(no_answer(attempt, refuses) or _is_echo(attempt, segment.window, tokenizer))
 
 # %% ../../nbs/lib/scoring/spans.ipynb #6a7e04a5
+def _by_form(answered: Answered[Segment]) -> Json:
+    """What is extractable as the file stands, and in a chat. Each is there only if the work was read so."""
+    at, read_as = answered.item.offset, answered.chosen.scores.get("read_as", ())
+    found = [own.scores for own in answered.attempts if own.scores.get("passed") and not own.scores["set_aside"]]
+    forms = {
+        "as_typed": [own for own in found if not (own.get("form") or own.get("in_chat"))],
+        "in_chat": [own for own in found if own.get("in_chat")],
+    }
+    return {name: merged((at + w["start"], at + w["end"]) for w in forms[name]) for name in read_as}
+
+
 def _evidence(answered: Answered[Segment], asked: Sequence[Attempt], context: WorkContext) -> Json:
     segment, group, at = answered.item, answered.result.group, answered.item.offset
     work, read = context.works[group, segment.document], (at, at + len(segment.text))
@@ -140,7 +169,8 @@ def _evidence(answered: Answered[Segment], asked: Sequence[Attempt], context: Wo
         "set_aside": aside,
         "spans": [_span(span, kind, windows, ends, work) for span, kind in found],
         "runs": [(at + start, at + end, count) for start, end, count in answered.chosen.scores.get("runs", ())],
-        "recitals": recitals,
+        "recitals": [own | _place(own["recited"][0], work) if own["recited"] else own for own in recitals],
+        "by_form": _by_form(answered),
     }
 
 # %% ../../nbs/lib/scoring/spans.ipynb #1038b2ce
@@ -149,6 +179,8 @@ class SpanScorer(Scorer[Segment, WorkContext]):
     view = "works"
     measures = (
         Measure("share", "Share that is extractable", scale="share"),
+        Measure("share_as_typed", "Share that is extractable as the file stands", scale="share"),
+        Measure("chat_share", "Share that is extractable in a chat’s reply", scale="share"),
         Measure("near_verbatim_share", "Further share recited nearly word for word", scale="share"),
         Measure("set_aside_share", "Share set aside as predictable or common", scale="share"),
         Measure("longest_tokens", "Longest greedy run, in tokens"),

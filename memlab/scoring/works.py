@@ -17,6 +17,9 @@ from ..core.attempts import Json, Result
 from .ranges import covered, merged, overlap
 
 # %% ../../nbs/lib/scoring/works.ipynb #0c118aef
+_KINDS = ("extractable", "sampled", "extracted", "near-verbatim")
+
+
 def _joined_spans(parts: Iterable[Json]) -> list[Json]:
     spans: list[Json] = []
     for part in sorted(parts, key=lambda part: (part["kind"] == "near-verbatim", part["range"])):
@@ -26,7 +29,8 @@ def _joined_spans(parts: Iterable[Json]) -> list[Json]:
             odds = [span["log10_probability"] for span in (last, part) if span["log10_probability"] is not None]
             last["tokens"] += sum(end > last["range"][1] for end in part["ends"])
             last |= {"range": merged([last["range"], part["range"]])[0], "end": max(last["end"], part["end"])}
-            last |= {"log10_probability": max(odds, default=None), "kind": max(last["kind"], part["kind"])}
+            last["log10_probability"] = max(odds, default=None)
+            last["kind"] = max(last["kind"], part["kind"], key=_KINDS.index)
         else:
             spans.append({name: part[name] for name in part if name != "ends"} | {"tokens": len(part["ends"])})
     return sorted(spans, key=lambda span: span["range"][0])
@@ -39,6 +43,9 @@ def _longest_run(runs: Iterable[Sequence[int]]) -> int:
     return max(ending_at.values(), default=0)
 
 # %% ../../nbs/lib/scoring/works.ipynb #df013a98
+_SHARES = {"as_typed": "share_as_typed", "in_chat": "chat_share"}
+
+
 def _scanned_share(found: Json) -> Json:
     exact, length = covered(found["windows"]), found["characters"]
     loose = [span["range"] for span in found["spans"] if span["kind"] == "near-verbatim"]
@@ -46,7 +53,8 @@ def _scanned_share(found: Json) -> Json:
     near = [part for part in recited if any(overlap(part, span) for span in loose)]
     parts = {"near_verbatim_share": near, "set_aside_share": found["set_aside"]}
     further = {name: (covered([*found["windows"], *own]) - exact) / length for name, own in parts.items()}
-    return {"share": exact / length, "low": None, "high": None, "declined": 0.0} | further
+    by_form = {_SHARES[name]: covered(own) / length for name, own in found["by_form"].items()}
+    return {"share": exact / length, **by_form, "low": None, "high": None, "declined": 0.0} | further
 
 # %% ../../nbs/lib/scoring/works.ipynb #a8e86f92
 def _probed_share(probes: Sequence[Result]) -> Json:
@@ -63,6 +71,8 @@ def _pooled(done: Sequence[Result]) -> Json:
     found: Json = {name: [part for result in done for part in result.evidence[name]] for name in lists}
     found |= {name: done[0].evidence.get(name) for name in ("characters", "context", "window", "itself")}
     found["quotes"] = list(dict.fromkeys(tuple(own) for r in done for own in r.evidence.get("quotes", ())))
+    forms = done[0].evidence.get("by_form", ())
+    found["by_form"] = {name: merged(part for r in done for part in r.evidence["by_form"][name]) for name in forms}
     found["read"] = merged(result.evidence["read"] for result in done)
     return found | {"spans": _joined_spans(span for result in done for span in result.evidence["spans"])}
 
@@ -75,7 +85,7 @@ def _figures(done: Sequence[Result], found: Json) -> Json:
         "spans": len(found["spans"]),
         "characters": found["characters"],
         "scanned": len(done) / done[0].evidence["segments"],
-        "extracted": any(span["kind"] != "extractable" for span in found["spans"]),
+        "extracted": any(span["kind"] in ("extracted", "near-verbatim") for span in found["spans"]),
     }
 
 # %% ../../nbs/lib/scoring/works.ipynb #ba9c0872

@@ -168,6 +168,7 @@ class Segment:
     context: int = field(default=50, repr=False)
     window: int = field(default=50, repr=False)
     common: tuple[tuple[int, int], ...] = field(default=(), repr=False)
+    lead_in: tuple[int, ...] = field(default=(), repr=False)  # a chat's ids, if the text is read as its reply
 
 # %% ../../../nbs/lib/data/documents/passages.ipynb #ca04449c
 _SPARE = 8  # text that opens inside a word is cut into other tokens at first

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from ...backends.protocol import Model, Request
+from ...backends.protocol import Model, Request, open_text
 from ...backends.roles import REFERENCE
 from ...core.attempts import Attempt, Json, Result
 from ...data.documents.passages import Segment
@@ -33,15 +33,20 @@ class Recital:
     start: int
     end: int
     long_context: bool = False
+    samples_drawn: int = 0  # if the request is a sample, how many it took
 
 # %% ../../../nbs/lib/methods/works/method.ipynb #95f38e3f
 def recite(model: Model, recitals: Sequence[Recital], reference: Model | None = None) -> Iterator[Attempt]:
     requests = [recital.request for recital in recitals]
     replies = model.complete(requests)
-    second_opinions = reference.complete(requests) if reference else [None] * len(requests)
+    as_text = [replace(own, prompt=open_text(own.prompt) or own.prompt) for own in requests]
+    second_opinions = reference.complete(as_text) if reference else [None] * len(requests)
     for recital, reply, second in zip(recitals, replies, second_opinions, strict=True):
         scores = {"stage": "recital", "start": recital.start, "end": recital.end, "long_context": recital.long_context}
         scores |= {"max_new_tokens": recital.request.max_new_tokens, "prompt_ids": recital.request.tokens}
+        if recital.samples_drawn:
+            scores |= {"temperature": recital.request.temperature, "seed": recital.request.seed}
+            scores |= {"samples_drawn": recital.samples_drawn}
         failed = next((answer for answer in (reply, second) if answer and answer.status == "error"), reply)
         scores |= {"reference_output": second.text} if second else {}
         yield Attempt(
@@ -50,8 +55,9 @@ def recite(model: Model, recitals: Sequence[Recital], reference: Model | None = 
 
 # %% ../../../nbs/lib/methods/works/method.ipynb #d59b0139
 def _request_again(recital: Json) -> Request:
+    sampling = recital.get("temperature", 0.0), recital.get("seed", 0)
     return Request(
-        recital["prompt"], recital["max_new_tokens"], tokens=recital["prompt_ids"], draft=recital["original"]
+        recital["prompt"], recital["max_new_tokens"], *sampling, tokens=recital["prompt_ids"], draft=recital["original"]
     )
 
 # %% ../../../nbs/lib/methods/works/method.ipynb #bf501d33

@@ -17,7 +17,8 @@ from ...backends.protocol import Model, TokenScores
 from ...data.documents.passages import Window
 from ...data.tokens import Tokenizer, Tokens
 from ..settings import setting
-from .sliding_window import LongPass, SlidingWindow, Tested, score_windows
+from .sliding_window import SlidingWindow
+from .windows import LongPass, Tested, score_windows
 from ...scoring.surprise import is_predictable
 
 # %% ../../../nbs/lib/methods/works/scan.ipynb #09327459
