@@ -19,7 +19,7 @@ from .web_pages import Landmark, page_named, parsed, roles, shown_parts
 from .words import Outline, Section
 from ..files.input_file import InputFile, decoded, detected, open_archive
 
-# %% ../../../nbs/lib/data/documents/epub.ipynb #994b52f4
+# %% ../../../nbs/lib/data/documents/epub.ipynb #84221db7
 def _linked(source: str, link: str) -> str:
     return posixpath.normpath(posixpath.join(posixpath.dirname(source), unquote(link)))
 
@@ -29,7 +29,7 @@ def _package(book: ZipFile) -> tuple[list[str], list[str]]:
     [root, *_] = ElementTree.fromstring(book.read("META-INF/container.xml")).iterfind(".//{*}rootfile")
     package = ElementTree.fromstring(book.read(name := root.attrib["full-path"]))
     items = {_linked(name, item.attrib["href"]): item for item in package.iterfind(".//{*}item")}
-    files = {item.get("id"): file for file, item in items.items()}
+    files = {item.get("id"): file.partition("#")[0] for file, item in items.items()}
     pages = dict.fromkeys(files[entry.get("idref")] for entry in package.iterfind(".//{*}itemref"))
     tables = [file for file, item in items.items() if file.endswith(".ncx") or "nav" in item.get("properties", "")]
     return list(pages), tables

@@ -34,7 +34,7 @@ class Type:
         scaled = size * self.steps.get(self.size, 1.2 * self.size) / self.size
         return min(self.steps.get(size, scaled), 1.2 * scaled)
 
-# %% ../../../nbs/lib/data/documents/margins.ipynb #6492f6e6
+# %% ../../../nbs/lib/data/documents/margins.ipynb #2e3642a9
 _ROMAN = {numeral(number, "i"): number for number in range(1, 100)}
 _NUMBER = re.compile(r"\b(?:\d{1,4}|[ivxlc]{1,8})\b", re.IGNORECASE)
 _BARE_NUMBER = re.compile(rf"\W*(?:page |p\. ?)?{_NUMBER.pattern}(?: ?(?:of|/) ?\d+)?\W*", re.IGNORECASE)
@@ -60,10 +60,10 @@ class _Edge:
         return {value - self.index - 1 for value in values if value}
 
     def is_apart(self, body: Type) -> bool:
-        if self.line.size > 1.1 * body.size and self.share > 0.07:
+        if self.line.size > 1.25 * body.size and self.share > 0.07:
             return False
-        looks_other = self.is_numbered or self.line.size < 0.97 * body.size or self.line.text.isupper()
-        needed = 1.2 if self.share < 0.08 else 1.4 if looks_other else 2.3
+        looks_other = self.is_numbered or self.line.size != body.size or self.line.text.isupper()
+        needed = 1.2 if self.share < 0.08 else 1.4 if looks_other or self.is_head else 2.3
         return self.share < 0.25 and self.gap > needed and not self.line.text.startswith(RAISED)
 
 
@@ -76,11 +76,11 @@ def _edges(page: Page, index: int, is_head: bool, body: Type) -> Iterator[_Edge]
         if depth <= rows[0] + 3:
             yield _Edge(line, index, is_head, depth, depth / (page.top - page.bottom), gap / body.leading(body.size))
 
-# %% ../../../nbs/lib/data/documents/margins.ipynb #3e15f308
+# %% ../../../nbs/lib/data/documents/margins.ipynb #7695f763
 _TITLE = re.compile(rf"(?:(chapter|part|book|canto|act|scene|sonnet|psalm) |\w+ )?{_NUMBER.pattern}\.?", re.IGNORECASE)
 
 
-def _find_page_numbers(edges: list[_Edge], numbered_feet: set[int]) -> None:
+def _find_page_numbers(edges: list[_Edge], numbered_feet: set[int], body: Type) -> None:
     def keys(edge: _Edge) -> list[tuple[bool, int, int]]:
         is_anywhere = not edge.is_head and _BARE_NUMBER.fullmatch(edge.line.text)
         return [(edge.is_head, 0 if is_anywhere else round(edge.depth / 4), offset) for offset in edge.offsets]
@@ -88,7 +88,7 @@ def _find_page_numbers(edges: list[_Edge], numbered_feet: set[int]) -> None:
     seen = {(key, edge.index) for edge in edges for key in keys(edge)}
     for edge in sorted(edges, key=lambda edge: edge.is_head):
         title = _TITLE.fullmatch(edge.line.text)
-        if edge.is_head and title and (title[1] or edge.index in numbered_feet):
+        if edge.is_head and title and (title[1] or edge.index in numbered_feet or edge.line.size > 1.1 * body.size):
             continue
         edge.is_numbered = any((key, edge.index + step) in seen for key in keys(edge) for step in (-2, -1, 1, 2))
         if 0 in edge.offsets and (edge.share < 0.08 if edge.is_head else _BARE_NUMBER.fullmatch(edge.line.text)):
@@ -119,21 +119,22 @@ def _in_margins(edges: list[_Edge], pages: list[Page], body: Type) -> Iterator[_
             if edge.is_numbered or any(edge.offsets & each for each in offsets):
                 yield edge
 
-# %% ../../../nbs/lib/data/documents/margins.ipynb #f41fb30e
+# %% ../../../nbs/lib/data/documents/margins.ipynb #66683dc6
 def remove_margins(pages: list[Page], body: Type) -> None:
     """Take running heads, footers and page numbers off the pages."""
     sides = {(index, is_head) for index in range(len(pages)) for is_head in (True, False)}
     numbered_feet: set[int] = set()
     for _ in range(3):
         edges = [edge for index, is_head in sorted(sides) for edge in _edges(pages[index], index, is_head, body)]
-        _find_page_numbers(edges, numbered_feet)
+        _find_page_numbers(edges, numbered_feet, body)
         found = list(_in_margins(edges, pages, body))
         for edge in found:
             pages[edge.index].lines = [line for line in pages[edge.index].lines if line is not edge.line]
         sides = {(edge.index, edge.is_head) for edge in found}
 
-# %% ../../../nbs/lib/data/documents/margins.ipynb #e5848ffd
+# %% ../../../nbs/lib/data/documents/margins.ipynb #889ca2c5
 _SUPERSCRIPT = re.compile(f"{RAISED}(.*?){LOWERED}")
+_FINISHED = re.compile(r"[.!?。][”’\")\]]*$")
 _OPENING = re.compile(rf"{RAISED}(.*?){LOWERED} ?|\[?({NOTE_MARK}|[a-z](?= ))[.)\]]? ?")
 
 
@@ -151,23 +152,25 @@ def _foot_of_column(lines: list[Line], start: int) -> list[Line]:
     return [] if any(line.left < first.right and line.right > first.left for line in below) else lines[start:end]
 
 
-def _note_lines(page: Page, body: Type, is_carried_over: bool) -> Iterator[Line]:
+def _note_lines(page: Page, body: Type, earlier: list[Line]) -> Iterator[Line]:
+    """`earlier` are the notes of the page before, the last of which may be unfinished."""
     marks, at = set[str](), 1
     while at < len(page.lines):
         above, line = page.lines[at - 1 : at + 1]
         marks.update(mark.strip("[]") for mark in _SUPERSCRIPT.findall(above.text, 1))
         is_small = line.size < 0.95 * body.size
         opens = _opening_mark(line, marks) and (is_small or line.text.startswith(RAISED))
-        resumes = is_carried_over and is_small and line.size < above.size
+        resumes = earlier and is_small and line.size < above.size and not _FINISHED.search(earlier[-1].text)
         is_apart = above.baseline - line.baseline > 1.1 * body.leading(line.size) or line.size < above.size
         notes = _foot_of_column(page.lines, at) if (opens or resumes) and is_apart else []
         yield from notes
-        at += len(notes) or 1
+        at, earlier = at + (len(notes) or 1), notes or earlier
 
-# %% ../../../nbs/lib/data/documents/margins.ipynb #a43aeddd
+# %% ../../../nbs/lib/data/documents/margins.ipynb #586c4d56
 def _remove_marks(lines: list[Line], claimed: set[str]) -> None:
     def is_mark(raised: re.Match[str]) -> bool:
-        return is_note_mark(raised.string[: raised.start()].rstrip(LOWERED), raised[1])
+        before, after = raised.string[: raised.start()], raised.string[raised.end() :]
+        return is_note_mark(before if after[:1].isalpha() else before.removesuffix(" "), raised[1])
 
     plain = {raised[1] for line in lines for raised in _SUPERSCRIPT.finditer(line.text) if is_mark(raised)}
     unfound = claimed - plain
@@ -187,8 +190,7 @@ def take_notes(pages: list[Page], body: Type) -> Iterator[tuple[int, Line, bool]
     """Take footnotes and their marks off the pages. Yields each line's page, the line, and whether it opens a note."""
     notes: list[Line] = []
     for index, page in enumerate(pages):
-        is_carried_over = bool(notes) and not re.search(r"[.!?。][”’\")\]]*$", notes[-1].text)
-        notes, claimed = list(_note_lines(page, body, is_carried_over)), set()
+        notes, claimed = list(_note_lines(page, body, notes)), set()
         taken = set(map(id, notes))
         page.lines = [line for line in page.lines if id(line) not in taken]
         marks = {mark.strip("[]") for line in page.lines for mark in _SUPERSCRIPT.findall(line.text)}

@@ -41,10 +41,12 @@ def _placed(page: Page, index: int) -> Iterator[_Placed]:
         left = sorted(line.left for line in column)[len(column) // 15]
         right = sorted(line.right for line in column)[-1 - len(column) // 15]
         for line in column:
-            yield _Placed(line, index, line is column[0], (line.left - left) / line.size, (right - line.right) / line.size)
+            yield _Placed(
+                line, index, line is column[0], (line.left - left) / line.size, (right - line.right) / line.size
+            )
 
-# %% ../../../nbs/lib/data/documents/pdf.ipynb #2aba898c
-_ENDED = re.compile(r"[.!?:…。！？—][”’\"'»」)\]]*$|[”」]$")
+# %% ../../../nbs/lib/data/documents/pdf.ipynb #88010b73
+_ENDED = re.compile(r"(?:[.!?:…。！？—]|--)[”’\"'»」)\]]*$|[”」]$")
 _ITEM = re.compile(r"(?:[•◦▪–*-]|\(?\w{1,3}[.)]|\[\w+\]) ")
 
 
@@ -62,12 +64,14 @@ def _opens_paragraph(last: _Placed, this: _Placed, last_opened: bool, body: Type
     if this.opens_column and is_short and (has_ended or (last.room > 10 and not line.text[0].islower())):
         return True
     if this.indent > last.indent + 0.5:
-        return has_ended and (is_short or not (last_opened and _ITEM.match(above.text)))
+        if is_short:  # a title has no full stop, but a line of verse or code is followed by another short one
+            return has_ended or (this.room < 5 and not line.text[0].islower())
+        return has_ended and not (last_opened and _ITEM.match(above.text))
     if this.indent < last.indent - 0.5:
         return has_ended and not last_opened and (is_short or bool(_ITEM.match(line.text)))
-    return has_ended and is_short and last_opened and this.indent > 0.5  # dialogue, in paragraphs of one line
+    return has_ended and last_opened and this.indent > 0.5  # dialogue, in paragraphs of one line
 
-# %% ../../../nbs/lib/data/documents/pdf.ipynb #0945cf03
+# %% ../../../nbs/lib/data/documents/pdf.ipynb #18b58f0d
 def _joined(lines: list[tuple[int, Line, bool]], spelling: Spelling) -> Iterator[tuple[int, str]]:
     """Each line's page, and its text with what follows it. A line comes with whether it opens a paragraph."""
     for at, (index, line, _) in enumerate(lines):
@@ -79,6 +83,8 @@ def _joined(lines: list[tuple[int, Line, bool]], spelling: Spelling) -> Iterator
         is_suspended = re.match(r"(?:and|or|to) \w+-", following)  # as in "pre- and post-war"
         if re.search(r"\w-$", text[-2:]) and following[:1].isalnum() and not is_suspended:
             yield index, text if spelling.keeps_hyphen(text[:-1], following) else text[:-1]
+        elif re.search(r"\S(?:—|--)$", text[-3:]) and following[:1].islower():
+            yield index, text
         else:
             yield index, text + ("\n" if following else "\n\n")
 

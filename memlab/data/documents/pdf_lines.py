@@ -58,7 +58,14 @@ def usual_size(lines: Iterable[Line]) -> float:
         sizes[line.size] += len(line.text)
     return max(sizes, key=sizes.__getitem__, default=0)
 
-# %% ../../../nbs/lib/data/documents/pdf_lines.ipynb #b15b20b0
+# %% ../../../nbs/lib/data/documents/pdf_lines.ipynb #e376bab8
+def _lacks_space(boxes: np.ndarray) -> np.ndarray:
+    """For each pair of neighbours among boxes of left, top, right and bottom, whether a space lies between them."""
+    gaps, heights = boxes[1:, 0] - boxes[:-1, 2], boxes[1:, 1] - boxes[1:, 3]
+    beside = np.pad(np.where(gaps < -heights, np.inf, gaps.clip(0)), 1, constant_values=np.inf)
+    return np.asarray(gaps - np.minimum(beside[:-2], beside[2:]) > 0.15 * heights)
+
+# %% ../../../nbs/lib/data/documents/pdf_lines.ipynb #2e40aeba
 def _characters(page: "PdfTextPage") -> str:
     """One character for each of PDFium's, so that an index in the text is an index on the page."""
     from pypdfium2 import raw
@@ -69,39 +76,74 @@ def _characters(page: "PdfTextPage") -> str:
     return re.sub("[\0\ufdd0-\ufdd2]", "\u200b", text.replace("\x02", "\ufffe"))
 
 
+def _boxes(page: "PdfTextPage", count: int) -> np.ndarray:
+    from pypdfium2 import raw
+
+    boxes, handle = (raw.FS_RECTF * count)(), page.raw
+    for at, box in enumerate(boxes):
+        raw.FPDFText_GetLooseCharBox(handle, at, box)
+    return np.frombuffer(boxes, np.float32).reshape(-1, 4)
+
+# %% ../../../nbs/lib/data/documents/pdf_lines.ipynb #5549d39c
+def _high_digits(page: "PdfTextPage", text: str, boxes: np.ndarray) -> np.ndarray:
+    is_high = np.zeros(len(text), bool)
+    for digits in re.finditer(r"\d+", text):
+        _, top, _, bottom = boxes[digits.start()].tolist()
+        is_high[slice(*digits.span())] = page.get_charbox(digits.start())[1] > bottom + 0.42 * (top - bottom)
+    return is_high
+
+
+def _cuts(text: str, boxes: np.ndarray, is_high: np.ndarray) -> tuple[list[int], set[int]]:
+    """Where the runs start, and which of those places lack a space."""
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    inked = np.flatnonzero(codes > ord(" "))
+    corners = boxes[inked]
+    # Chinese and Japanese, which come late in Unicode, have gaps but no spaces.
+    lacks_space = (
+        _lacks_space(corners) & (np.diff(inked) == 1) & (np.maximum(codes[inked[1:]], codes[inked[:-1]]) < 0x2E80)
+    )
+    ends_line = np.cumsum(codes == ord("\n"))[inked]
+    is_cut = (
+        lacks_space
+        | np.diff(is_high[inked])
+        | (abs(np.diff(corners[:, 1])) > 0.3)
+        | (np.diff(ends_line) > 0)
+        | (codes[inked[:-1]] == 0xFFFE)
+    )
+    return [*inked[:1].tolist(), *inked[1:][is_cut].tolist()], set(inked[1:][lacks_space].tolist())
+
+# %% ../../../nbs/lib/data/documents/pdf_lines.ipynb #5ca3954f
 def _runs(page: "PdfTextPage") -> Iterator[Line]:
     from pypdfium2 import raw
 
     text, handle = _characters(page), page.raw
-    boxes = (raw.FS_RECTF * len(text))()
-    for at, box in enumerate(boxes):
-        raw.FPDFText_GetLooseCharBox(handle, at, box)
-    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    inked = np.flatnonzero(codes > ord(" "))
-    tops = np.frombuffer(boxes, np.float32)[1::4][inked]
-    ends_line = np.cumsum(codes == ord("\n"))[inked]
-    is_cut = (abs(np.diff(tops)) > 0.3) | (np.diff(ends_line) > 0) | (codes[inked[:-1]] == 0xFFFE)
-    starts = [*inked[:1].tolist(), *inked[1:][is_cut].tolist(), len(text)]
+    boxes = _boxes(page, len(text))
+    is_high = _high_digits(page, text, boxes)
+    starts, spaced = _cuts(text, boxes, is_high)
     matrix, x, y = raw.FS_MATRIX(), ctypes.c_double(), ctypes.c_double()
-    for start, end in pairwise(starts):
+    for start, end in pairwise([*starts, len(text)]):
         raw.FPDFText_GetMatrix(handle, start, matrix)
         raw.FPDFText_GetCharOrigin(handle, start, x, y)
-        last = boxes[start + max(len(text[start:end].rstrip()) - 1, 0)]
+        left, top, right, bottom = boxes[start + max(len(text[start:end].rstrip()) - 1, 0)].tolist()
         # Lengths are taken along the writing and across it, since a page may be printed sideways.
         cos, sin = math.cos(angle := math.atan2(matrix.b, matrix.a)), math.sin(angle)
-        right = max(last.left * cos, last.right * cos) + max(last.top * sin, last.bottom * sin)
+        right = max(left * cos, right * cos) + max(top * sin, bottom * sin)
         size = abs(raw.FPDFText_GetFontSize(handle, start) * (matrix.d * cos - matrix.c * sin))
         size = round(size, 1) if size > 2 else 10  # a font of bitmaps does not tell its size
-        yield Line(text[start:end], x.value * cos + y.value * sin, right, y.value * cos - x.value * sin, size)
+        words = text[start:end] + (" " if end in spaced and text[end] not in ".,;:)]" else "")
+        baseline = y.value * cos - x.value * sin
+        if is_high[start] and not angle:
+            baseline, size = baseline + 0.3 * size, 0.7 * size
+        yield Line(words, x.value * cos + y.value * sin, right, baseline, size)
 
-# %% ../../../nbs/lib/data/documents/pdf_lines.ipynb #391a6450
+# %% ../../../nbs/lib/data/documents/pdf_lines.ipynb #f893f977
 def _is_initial(letter: Line, beside: Line) -> bool:
-    return letter.size > 1.7 * beside.size and bool(re.fullmatch(r"[“‘\"'«]?[^\W\d_]\s*", letter.text))
+    return letter.size > 1.7 * beside.size and bool(re.fullmatch(r"[“”„‘’\"'«]?[^\W\d_]\s*", letter.text))
 
 
-def _continues(last: Line, run: Line) -> bool:
+def _continues(last: Line, run: Line, usual: float) -> bool:
     size = max(last.size, run.size)
-    if _is_initial(last, run) or _is_initial(run, last):
+    if size > 1.5 * usual and (_is_initial(last, run) or _is_initial(run, last)):
         return False
     is_level = abs(run.baseline - last.baseline) < 0.6 * size
     if re.search("[\n\ufffe]", last.text):
@@ -115,14 +157,14 @@ def _rows(runs: list[Line]) -> Iterator[list[Line]]:
     for run in runs:
         if run.size < 0.6 * size and re.fullmatch(r"[\u3041-\u30ff\s]+", run.text):
             continue
-        if row and not _continues(row[-1], run):
+        if row and not _continues(row[-1], run, size):
             yield row
             row = []
         row.append(run)
     if row:
         yield row
 
-# %% ../../../nbs/lib/data/documents/pdf_lines.ipynb #0ebf1d87
+# %% ../../../nbs/lib/data/documents/pdf_lines.ipynb #fd43a24d
 def _line(row: list[Line]) -> Line:
     size = usual_size(row) if len(row) > 2 else max(row, key=lambda run: (len(run.text.strip()) > 3, run.size)).size
     baseline = max((run for run in row if run.size == size), key=lambda run: len(run.text)).baseline
@@ -132,6 +174,8 @@ def _line(row: list[Line]) -> Line:
         is_raised = run.size < 0.9 * size and run.baseline > baseline + 0.15 * size
         is_spaced = gap > 0.15 * size if "\n" in run.text else words != run.text
         text += (f"{RAISED}{words}{LOWERED}" if is_raised else words) + (" " if is_spaced else "")
+    if RAISED not in text:
+        text = re.sub("[⁰¹²³⁴-⁹]+", rf"{RAISED}\g<0>{LOWERED}", text)
     text = text.replace(LOWERED + RAISED, "").encode("utf-16", "surrogatepass").decode("utf-16", "ignore").strip()
     text = as_typed(re.sub("\xad$", "-", text.replace("\ufffe", "-")))
     return Line(text, min(run.left for run in row), max(run.right for run in row), baseline, size)

@@ -31,7 +31,7 @@ def roles(element: Element) -> set[str]:
     said = " ".join(element.attr(name) or "" for name in ("epub:type", "role", "class"))
     return {role.removeprefix("doc-") for role in said.lower().split()}
 
-# %% ../../../nbs/lib/data/documents/web_pages.ipynb #86c1169a
+# %% ../../../nbs/lib/data/documents/web_pages.ipynb #0465dc4b
 _MARKS = {"noteref", "backlink", "footnote-ref", "footnote-reference", "footnote-back", "fn-backref", "fnanchor"}
 _NOTES = {"footnote", "endnote", "rearnote", "sidenote"}
 
@@ -49,7 +49,9 @@ def _is_mark(element: Element) -> bool:
     if roles(element) & _MARKS:
         return not re.search(r"[^\W\d]{5}", text)  # a link may be on a word of the sentence
     if element.tag == "a" and "#" in (element.attr("href") or ""):
-        is_raised = element.closest("sup") or element.select_one("sup") and element.select("sup")[0].text.strip() == text
+        is_raised = (
+            element.closest("sup") or element.select_one("sup") and element.select("sup")[0].text.strip() == text
+        )
         return bool(re.fullmatch(rf"\[?(?:{NOTE_MARK}|[a-z]|[ivx]+)\]?" if is_raised else rf"\[{NOTE_MARK}\]", text))
     return element.tag == "sup" and is_note_mark(_text_before(element), text)
 
@@ -62,7 +64,7 @@ def _set_notes_aside(body: Element) -> None:
         if roles(note) & _NOTES:
             body.append(Element("div", children=[note]))
 
-# %% ../../../nbs/lib/data/documents/web_pages.ipynb #82c5de3c
+# %% ../../../nbs/lib/data/documents/web_pages.ipynb #64c687bc
 def _first_text(element: Element) -> Text | None:
     return next((node for node in element.descendants if isinstance(node, Text) and node.text.strip()), None)
 
@@ -84,6 +86,14 @@ def _write_lists(body: Element) -> None:
             item.unwrap()
         listing.wrap(Element("div"))
         listing.unwrap()
+
+
+def _write_stanzas(body: Element) -> None:
+    for line in body.select(":is(.stanza, .linegroup, .line-block) > div"):
+        if not line.select_one("div, p"):
+            if not line.select_one("br") and any(node.text.strip() for node in line.next_siblings):
+                line.append(Element("br"))
+            line.unwrap()
 
 
 def _join_drop_caps(body: Element) -> None:
@@ -145,8 +155,9 @@ def _plant_landmarks(body: Element, listed: Mapping[str, Landmark]) -> list[Land
             plant(heading, Landmark(int(heading.tag[1]), title))
     return found
 
-# %% ../../../nbs/lib/data/documents/web_pages.ipynb #ce120bd8
+# %% ../../../nbs/lib/data/documents/web_pages.ipynb #7270c095
 _UNSEEN = "[hidden], [style*='display:none'], [style*='display: none'], noscript, script, style, rt, rp, rtc"
+_LINE_NUMBERS = "span.lnum, span.linenum, span.lineno, span.line-number"
 _PLAIN = turbohtml.PlainText(layout="strict", bullet="")
 _LANDMARKS = re.compile(rf"((?:{_OPEN}\d+{_CLOSE}\s*)+)")
 
@@ -154,9 +165,9 @@ _LANDMARKS = re.compile(rf"((?:{_OPEN}\d+{_CLOSE}\s*)+)")
 def shown_parts(markup: str, listed: Mapping[str, Landmark]) -> Iterator[str | Landmark]:
     """The text of a page and its landmarks, in order. `listed` names more landmarks, by their elements' ids."""
     for body in parsed(markup.replace(_OPEN, "")).select("html > body"):
-        for unseen in body.select(_UNSEEN):
-            unseen.clear() if roles(unseen) & _PAGE_MARKS else unseen.extract()
-        for step in (_set_notes_aside, _join_drop_caps, _write_lists):
+        for unseen in body.select(f"{_UNSEEN}, {_LINE_NUMBERS}"):
+            unseen.clear()  # the element stays, since it may mark a page
+        for step in (_set_notes_aside, _join_drop_caps, _write_lists, _write_stanzas):
             step(body)
         landmarks = _plant_landmarks(body, listed)
         parts = _LANDMARKS.split(re.sub(r"\n{3,}", "\n\n", as_typed(body.to_text(_PLAIN))))

@@ -55,16 +55,19 @@ def numeral(number: int, style: str = "1") -> str:
         written = "".join(digits[int(digit)].translate(str.maketrans("ivx", letters)) for digit, letters in places)
     return written.upper() if style.isupper() else written
 
-# %% ../../../nbs/lib/data/documents/words.ipynb #e7dc4207
-NOTE_MARK = r"(?:\d{1,3}(?:[,–-] ?\d{1,3})*|[*∗†‡§¶]{1,3})"
+# %% ../../../nbs/lib/data/documents/words.ipynb #a24a5990
+NOTE_MARK = r"(?:\d{1,3}(?:[,–-] ?\d{1,3})*|[*∗†‡§¶⁰¹²³⁴-⁹]{1,3})"
 _BEFORE_A_NOTE = re.compile(r"(?:[.,;:!?…”’\"»。、，」][)\]]?|[^\W\d_]{4}\)?|[\u3040-\u9fff])$")
 
 
 def is_note_mark(before: str, raised: str) -> bool:
     """Whether `raised`, which is set as a superscript straight after `before`, points to a note."""
-    return bool(re.fullmatch(rf"{NOTE_MARK}|\[{NOTE_MARK}\]", raised.strip()) and _BEFORE_A_NOTE.search(before[-6:]))
+    if not re.fullmatch(rf"{NOTE_MARK}|\[{NOTE_MARK}\]", mark := raised.strip()):
+        return False
+    follows_short_word = re.search(r"\b[^\W\d_]{2,3}$", before[-6:])
+    return bool(_BEFORE_A_NOTE.search(before[-6:]) or (follows_short_word and mark not in tuple("234²³⁴")))
 
-# %% ../../../nbs/lib/data/documents/words.ipynb #54257255
+# %% ../../../nbs/lib/data/documents/words.ipynb #938556c5
 _BROKEN = re.compile(r"(?<!\w)\w+-\n\w+")
 
 
@@ -96,4 +99,5 @@ class Spelling:
     def is_own_word(self, initial: str, rest: str) -> bool:
         """Whether a drop cap is a word, as in "A ferry", and not the start of one, as in "Along"."""
         word = re.split(r"\W", rest)[0].casefold()
-        return initial in "AIO" and self.words[word] > 1 and (initial.casefold() + word) not in self.words
+        is_known = rest.startswith(("“", "(")) or (self.words[word] > 1 and initial.casefold() + word not in self.words)
+        return initial in "AIO" and is_known
