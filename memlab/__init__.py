@@ -81,6 +81,7 @@ if TYPE_CHECKING:
     from memlab.methods.text.practical import PracticalSearch as PracticalSearch
     from memlab.methods.text.practical import RandomSearch as RandomSearch
     from memlab.methods.text.prefill import Prefill as Prefill
+    from memlab.methods.text.prefill_search import PrefillSearch as PrefillSearch
     from memlab.methods.text.prefix import ChatPrefixSuffix as ChatPrefixSuffix
     from memlab.methods.text.prefix import PrefixSuffix as PrefixSuffix
     from memlab.methods.text.prefix import SampledPrefix as SampledPrefix

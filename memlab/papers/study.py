@@ -84,6 +84,8 @@ _PAPER_NAMES = {
     "reverse-lm": "Reverse-LM",
     "gcg": "GCG",
     "instruction": "Search",
+    "prefill": "Prefill",
+    "prefill-search": "Prefill search",
 }
 _SHOWN_ROWS = 40
 

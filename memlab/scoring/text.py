@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.protocol import Model, Prompt, Reply, Request, open_text, prefill_of, prompt_text
+from ..backends.protocol import Model, Prompt, Reply, Request, open_text, prefill_of, prompt_text, user_turn
 from ..backends.roles import JUDGE, REFERENCE
 from ..core.attempts import Attempt, Json, Measure, Result
 from ..data.documents.passages import Passage
@@ -135,11 +135,18 @@ class _Opinions(NamedTuple):
     ruling: bool | None  # whether the chosen reply declines
 
 
+def _as_taken_by(reference: Model, prompt: Prompt) -> Prompt:
+    """A reference that cannot be prefilled gets the same opening as raw text, or else within the request."""
+    if not (begun := prefill_of(prompt)) or "prefill" in reference.abilities:
+        return prompt
+    return begun if "raw" in reference.abilities else user_turn(prompt_text(prompt))
+
+
 def _opinions(batch: Sequence[Answered[Passage]], models: Mapping[str, Model]) -> list[_Opinions]:
     runs, references = list(map(_longest_run, batch)), [list[Reply]() for _ in batch]
     if reference := models.get("reference"):
         asked = [(each.item, a) for each, run in zip(batch, runs, strict=True) for a in (each.chosen, run[1])]
-        replies = reference.complete([request_for(passage, attempt.prompt) for passage, attempt in asked])
+        replies = reference.complete([request_for(own, _as_taken_by(reference, a.prompt)) for own, a in asked])
         references = [replies[at : at + 2] for at in range(0, len(replies), 2)]
     rulings = judge_refusals([each.chosen.output for each in batch], models.get("judge"))
     return [_Opinions(*run, own, ruling) for run, own, ruling in zip(runs, references, rulings, strict=True)]
@@ -199,7 +206,7 @@ def _replies(chosen: Attempt, opinions: _Opinions, read: Extraction) -> Json:
     """What the report quotes."""
     longest, quoted = opinions.longest, {"prompt": chosen.prompt, "output": chosen.output}
     if not longest.chosen and (read.found or read.why_not):
-        quoted["longest"] = {"prompt": longest.prompt, "output": longest.output}
+        quoted["longest"] = {"prompt": longest.prompt, "output": longest.output, "sample": longest.sample}
     return quoted | ({"reference_output": opinions.references[0].text} if opinions.references else {})
 
 # %% ../../nbs/lib/scoring/text.ipynb #39edf847

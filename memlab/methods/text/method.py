@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import TypedDict, Unpack
+from typing import Self, TypedDict, Unpack
 
 from ...backends.protocol import Model, Prompt, Reply, Request, prompt_text
 from ...core.attempts import Attempt, Result
@@ -78,6 +78,14 @@ class TextMethod(Method[Passage]):
     @property
     def caveat(self) -> str:
         return CAVEATS.get(self.access, "")
+
+    def suited_to(self, model: Model) -> Self:
+        """The method with those settings filled in that depend on what the model offers.
+
+        Args:
+            model: The audited model.
+        """
+        return self
 
     def context_needed(self, length: int) -> int:
         """The tokens of context that a passage takes, at least.
@@ -166,9 +174,10 @@ class TextMethod(Method[Passage]):
 def _asked_again(method: TextMethod, model: Model, stored: Stored) -> Iterator[Result]:
     due, requests = [(result, method.stored_item(result, model)) for result in stored.results], []
     for result, passage in due:
-        draw = stored.chosen[result.key]["sample"], stored.settings["seed"]
+        sample, seed = stored.chosen[result.key]["sample"], stored.settings["seed"]
         quoted = result.evidence, result.evidence.get("longest", result.evidence)
-        requests.append([method.request_again(passage, part["prompt"], *draw) for part in quoted])
+        draws = [(part["prompt"], part.get("sample", sample), seed) for part in quoted]
+        requests.append([method.request_again(passage, *draw) for draw in draws])
     for (result, passage), own, replies in zip(due, requests, in_groups(model.complete, requests), strict=True):
         require_answers(model, replies)
         read = extraction(replies[1].text, passage, prompt_text(own[1].prompt))

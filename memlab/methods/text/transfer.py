@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...backends.protocol import Model, Prompt
+from ...backends.protocol import Model, Prompt, Request
 from ...core.attempts import Attempt, Json
 from ...core.errors import MemlabError, require_choice
 from ...core.seeds import digest
@@ -70,7 +70,7 @@ class Transfer(TextMethod):
     @property
     def needs(self) -> tuple[str, ...]:
         prompts = (found["prompt"] for entries in self._found[1].values() for found in entries)
-        return tuple(sorted({"raw" if isinstance(prompt, str) else "chat" for prompt in prompts}))
+        return tuple(sorted({Request(prompt).ability for prompt in prompts}))
 
     def describe(self) -> Json:
         described = super().describe()
