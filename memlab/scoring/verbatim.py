@@ -137,7 +137,10 @@ def near_verbatim(output: str, original: str) -> list[tuple[int, int]]:
 # %% ../../nbs/lib/scoring/verbatim.ipynb #716c5baa
 def recited(output: str, original: str, tokenizer: Tokenizer, window: int) -> tuple[list[Range], int]:
     """The characters of `original` that count as given back, and the tokens of the longest exact run."""
-    run = longest_verbatim(output, tokenize(original, tokenizer).pieces(original))
-    start = original.find(run.text)
-    exact = [(start, start + len(run.text))] if run.tokens >= window or run.whole_suffix else []
-    return merged([*exact, *near_verbatim(output, original)]), run.tokens
+    tokens = tokenize(original, tokenizer)
+    runs = [tokens[start:end] for start, end in shared_runs(tokens.pieces(original), output)]
+    exact: list[Range] = []
+    for run in sorted((run for run in runs if len(run) >= min(window, len(tokens))), key=len, reverse=True):
+        if not any(original[run.start : run.ends[-1]].strip() in original[start:end] for start, end in exact):
+            exact.append((run.start, run.ends[-1]))  # what the original repeats was perhaps said only once
+    return merged([*exact, *near_verbatim(output, original)]), max(map(len, runs), default=0)
