@@ -43,7 +43,7 @@ def announce(model: str, plan: Plan, pending: Sequence[Batch], is_fitting: bool,
     counts = {group: len({item.document for item in own} if plan.unit else own) for group, own in plan.groups.items()}
     sizes = " and ".join(plural(count, group) for group, count in counts.items())
     tqdm.write(f"Auditing {model} on {sizes}{f' ({len(plan.skipped):,} skipped)' if plan.skipped else ''}.")
-    left = f"{plural(sum(len(batch.items) for batch in pending), plan.unit)} left."
+    left = f"{plural(sum(len(batch.items) for batch in pending), plan.unit)} left. {plan.budget}".strip()
     tqdm.write(left if plan.unit else _budget(pending, plan.fit_queries if is_fitting else 0))
     for warning in manifest.cautions:
         tqdm.write(f"Warning: {warning}")

@@ -81,6 +81,7 @@ class Plan:
     context: object = None  # for the methods' scorers
     items_of: Mapping[str, Groups] = field(default_factory=dict)  # by name, for methods with items of their own
     unit: str = ""  # what to count progress in, where the queries are not known beforehand
+    budget: str = ""  # a sentence on the most that such a run may cost, if that is known
     taken: int | None = None  # how many of the targets the items cover, if that is not their number of documents
     repeats: int = 0  # how many of the targets only repeat another, and so need no test of their own
     not_sought: Sequence[str] = ()

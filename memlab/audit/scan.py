@@ -7,6 +7,7 @@ __all__ = ['ScanAudit', 'scan']
 
 # %% ../../nbs/lib/audit/scan.ipynb #236fa96d
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..data.documents.passages import Segment
 from ..data.documents.reader import Document, Documents, DocumentSource, fingerprint, read_documents
 from ..methods.method import Wanted
 from ..methods.works.method import SHORTEST_WINDOW, WorkMethod
+from ..methods.works.probe import Probe
 from ..report.run import Run
 from ..scoring.common_text import Common, common_in
 from ..scoring.ranges import merged, overlap
@@ -77,7 +79,11 @@ class ScanAudit(Kind[Documents, WorkMethod]):
         texts = {group: [segment.text for segment in own] for group, own in groups.items()}
         hashes = {f"{group}s": fingerprint(own) for group, own in data.items()}
         context = WorkContext(works, counts, common, victim.tokenizer)
-        return Plan(groups, hashes, skipped=skipped, context=context, unit=method.unit, texts=texts)
+        plan = Plan(groups, hashes, skipped=skipped, context=context, unit=method.unit, texts=texts)
+        if isinstance(method, Probe):
+            budget = f"Budget for each work: at most {method.budget:,} queries."
+            return replace(plan, budget=budget, follow_up=partial(method.follow_up, groups, context))
+        return plan
 
 # %% ../../nbs/lib/audit/scan.ipynb #57eb1a5f
 @checks_keywords(*ScanAudit.keywords())

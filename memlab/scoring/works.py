@@ -63,12 +63,16 @@ def _pooled(done: Sequence[Result]) -> Json:
     found: Json = {name: [part for result in done for part in result.evidence[name]] for name in lists}
     found |= {name: done[0].evidence.get(name) for name in ("characters", "context", "window", "itself")}
     found["quotes"] = list(dict.fromkeys(tuple(own) for r in done for own in r.evidence.get("quotes", ())))
+    found["conversations"] = [own for result in done for own in result.evidence.get("conversations", ())]
     found["read"] = merged(result.evidence["read"] for result in done)
     return found | {"spans": _joined_spans(span for result in done for span in result.evidence["spans"])}
 
 
 def _figures(done: Sequence[Result], found: Json) -> Json:
-    share = _probed_share(done) if done[0].evidence["is_probe"] else _scanned_share(found)
+    probes = [result for result in done if result.evidence["is_probe"]]
+    share = _probed_share(probes) if probes else _scanned_share(found)
+    if continued := [result.score for result in done if "conversations" in result.evidence]:
+        share["continued_share"] = continued[0]
     exact_runs = [recital["verbatim_tokens"] for recital in found["recitals"]]
     return share | {
         "longest_tokens": max([_longest_run(run for result in done for run in result.evidence["runs"]), *exact_runs]),

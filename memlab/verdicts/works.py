@@ -52,7 +52,10 @@ def _corrected(p_values: np.ndarray, groups: pd.Series) -> np.ndarray:
 # %% ../../nbs/lib/verdicts/works.ipynb #cd84f9e2
 def _amount(work: pd.Series) -> str:
     if pd.notna(work.low):
-        return f"about {percent(work.score)} of it ({percent(work.low, '')} to {percent(work.high, '')}) comes back"
+        probed = f"about {percent(work.score)} of it ({percent(work.low, '')} to {percent(work.high, '')}) comes back"
+        if (more := work.get("continued_share", 0)) > 0:
+            return f"{probed} at random places, and it wrote out {percent(more)} when asked to keep going"
+        return probed
     exact, near = f"{percent(work.score)} of it is extractable", percent(work.near_verbatim_share)
     if not work.near_verbatim_share:
         return exact if work.score else f"it went on for {work.longest_tokens:,.0f} tokens, given a longer context"
