@@ -177,8 +177,8 @@ def exit_unless_passed(run: "Run", fail_on: str | None) -> None:
 
 
 def conclude(run: "Run", fail_on: str | None = None) -> None:
-    print("", *map(printable, [run.summary["answer"], *run.summary["details"]]), sep="\n")
-    for warning in run.summary["warnings"]:
-        print(f"Note: {printable(warning)}")
+    from memlab.report.summary import summary_lines
+
+    print("", *map(printable, summary_lines(run.summary)), sep="\n")
     print(f"Report: {run.path / 'report.html'}")
     exit_unless_passed(run, fail_on)

@@ -10,17 +10,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import PercentFormatter
 
 from ..core.attempts import Json
 from .page import Link
-from .plots import COLOURS, blank_figure, literal
+from .plots import COLOURS, NARROW, blank_figure, literal
 
 # %% ../../nbs/lib/report/heat_map.ipynb #e3ad45a7
 _THINNEST = 1 / 400
@@ -41,7 +39,7 @@ class Strip:
         return min(part[0] / length, 1 - width), width
 
 # %% ../../nbs/lib/report/heat_map.ipynb #2d9ba25b
-_WIDTH, _MARGIN, _ROW, _BAR, _FOOT = 9.0, 0.025, 0.62, 0.3, 1.05
+_MARGIN, _ROW, _BAR, _FOOT = 0.035, 0.78, 0.26, 1.0
 
 
 def _top(row: int) -> float:
@@ -54,56 +52,53 @@ def link_to(anchor: str, title: str, strips: Sequence[Strip], row: int, part: Se
     return Link(anchor, title, _MARGIN + start * inner, _top(row) / height, width * inner, _BAR / height)
 
 # %% ../../nbs/lib/report/heat_map.ipynb #f79ef97e
-_HEAT = ListedColormap(colormaps["YlOrRd"]([0.3 + 0.7 * step / 63 for step in range(64)]))
-_READ, _NEAR, _ASIDE = "#E8EAED", COLOURS["control"], COLOURS["floor"]
+_HEAT = LinearSegmentedColormap.from_list("heat", ["#D9CCF5", COLOURS["likely"]])
+_READ = "#ECEEF0"
 
 
 def _draw(panel: Axes, strip: Strip, top: float, scale: Normalize) -> None:
-    found, spans = strip.found, strip.found["spans"]
-    windows = sorted(found["windows"], key=lambda window: window[2])
+    found, windows = strip.found, sorted(strip.found["windows"], key=lambda window: window[2])
     layers = [
         (found["read"], _READ),
-        (found["set_aside"], _ASIDE),
-        ([span["range"] for span in spans if span["kind"] == "near-verbatim"], _NEAR),
-        ([span["range"] for span in spans if span["kind"] == "extracted"], _HEAT(1.0)),
+        (found["set_aside"], COLOURS["floor"]),
         (windows, _HEAT(scale([window[2] for window in windows]))),
+        ([part for recital in found["recitals"] for part in recital["recited"]], COLOURS["written"]),
     ]
     for parts, colours in layers:
         panel.broken_barh(list(map(strip.extent, parts)), (top, _BAR), facecolors=colours, antialiased=False)
     panel.broken_barh([(0, 1)], (top, _BAR), facecolors="none", edgecolors="#B6BBC2", linewidth=0.6, clip_on=False)
-    title = strip.title if len(strip.title) <= 52 else f"{strip.title[:25]}…{strip.title[-26:]}"
-    panel.text(0, top - 0.05, literal(title), weight="bold", fontsize=10.5)
-    panel.text(1, top - 0.05, strip.note, ha="right", fontsize=10, color="#3C434C")
+    title = strip.title if len(strip.title) <= 60 else f"{strip.title[:29]}…{strip.title[-30:]}"
+    panel.text(0, top - 0.24, literal(title), weight="bold", fontsize=10.5)
+    panel.text(0, top - 0.06, strip.note, fontsize=10, color="#3C434C")
 
 # %% ../../nbs/lib/report/heat_map.ipynb #fa2f174f
 def _draw_scale(figure: Figure, scale: Normalize) -> None:
     height, lowest = figure.get_figheight(), scale.vmin or 0
-    bar = figure.add_axes((_MARGIN + 0.01, 0.42 / height, 0.33, 0.13 / height))
-    figure.colorbar(ScalarMappable(scale, _HEAT), bar, orientation="horizontal", format=lambda x, _: f"{10.0**x:.2g}")
-    bar.set_xticks(range(0, math.floor(lowest) - 1, -max(round(-lowest / 4), 1)))
-    bar.set_xlim(lowest, 0)
-    bar.tick_params(labelsize=9, length=2, pad=1)
-    bar.set_xlabel("chance that one sample gives the window", fontsize=9, labelpad=1)
+    bar = figure.add_axes((0.56, 0.28 / height, 0.36, 0.12 / height))
+    figure.colorbar(ScalarMappable(scale, _HEAT), bar, orientation="horizontal")
+    powers = range(0, math.ceil(lowest) - 1, -max(round(-lowest / 3), 1))
+    bar.set_xticks(powers, [f"1 in {10**-power:,}" if power else "sure" for power in powers])
+    bar.tick_params(labelsize=8, length=2, pad=2)
+    bar.set_title("could be drawn out: the chance in one try", fontsize=9, pad=4)
 
 
 def _draw_key(figure: Figure, is_probed: bool) -> None:
-    scanned: Json = {"nearly word for word": _NEAR, "set aside": _ASIDE, "nothing found": _READ}
-    probed: Json = {"recited": _HEAT(1.0), "set aside": _ASIDE, "probed": _READ, "not probed": "white"}
-    keys = probed if is_probed else scanned
+    rest = {"asked, nothing found": _READ, "not asked": "white"} if is_probed else {"nothing found": _READ}
+    keys = {"written out by the model": COLOURS["written"], "set aside as no finding": COLOURS["floor"]} | rest
     handles = [Patch(facecolor=colour, edgecolor="#B6BBC2", label=label) for label, colour in keys.items()]
-    anchor = (1 - _MARGIN, 0.3 / figure.get_figheight())
-    figure.legend(handles=handles, loc="lower right", bbox_to_anchor=anchor, ncols=4, frameon=False, fontsize=9)
+    layout: Json = {"ncols": 2 if is_probed else 1, "labelspacing": 0.3, "frameon": False, "fontsize": 9}
+    figure.legend(handles=handles, loc="lower left", bbox_to_anchor=(0.01, 0), **layout)
 
 # %% ../../nbs/lib/report/heat_map.ipynb #a853083b
 def heat_map(strips: Sequence[Strip], threshold: float | None = 0.001) -> Figure:
     """Without a `threshold`, the works were probed, and there are no probabilities to show."""
     rows = max(len(strips), 1) * _ROW
-    figure, scale = blank_figure(figsize=(_WIDTH, rows + _FOOT)), Normalize(math.log10(threshold or 0.001), 0)
+    figure, scale = blank_figure(figsize=(NARROW, rows + _FOOT)), Normalize(math.log10(threshold or 0.001), 0)
     panel = figure.add_axes((_MARGIN, _FOOT / (rows + _FOOT), 1 - 2 * _MARGIN, rows / (rows + _FOOT)))
     for row, strip in enumerate(strips):
         _draw(panel, strip, _top(row), scale)
     panel.set(xlim=(0, 1), ylim=(rows, 0), yticks=[], frame_on=False)
-    panel.xaxis.set_major_formatter(PercentFormatter(1))
+    panel.set_xticks([0, 0.25, 0.5, 0.75, 1], ["start", "25%", "50%", "75%", "end"])
     panel.tick_params(labelsize=9, colors="#555D68")
     if threshold:
         _draw_scale(figure, scale)

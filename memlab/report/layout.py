@@ -6,13 +6,14 @@
 __all__ = ['views_of', 'top_of_page', 'whole_page']
 
 # %% ../../nbs/lib/report/layout.ipynb #5bcd1b3c
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..core.attempts import Json
 from ..core.plugins import declared, plugin
-from ..core.wording import plural
-from .page import Page, provenance
+from .exhibits import exhibit_card
+from .page import Card, Page, provenance
+from .summary import exhibits_of, opening, tested
 from .views.view import View
 from .withholding import shown_items
 from ..verdicts.stored_run import StoredRun
@@ -40,22 +41,31 @@ _RANGES = "Ranges in brackets are 95% intervals."
 _LIMIT = "An audit can show recall; it cannot prove what a model was trained on, or that it remembers nothing."
 
 
-def _coverage(coverage: Json) -> str:
-    left_out = f" Not looked for: {', '.join(coverage['not_sought'])}." if coverage["not_sought"] else ""
-    return f"Tested: {coverage['tested']:,} of your {plural(coverage['given'], coverage['unit'])}.{left_out}"
-
-
 def top_of_page(views: Sequence[View], summary: Json) -> Page:
     how = " ".join([views[0].how, _RANGES, _LIMIT, *(f"“{view.name}”: {view.described.summary}" for view in views)])
-    subject = f"Memorization audit of {views[0].manifest.models['victim']}"
-    said = summary["verdict"], summary["answer"], summary["details"], summary["warnings"]
-    coverage = _coverage(summary["coverage"]) if summary["coverage"] else ""
-    return Page(subject, *said, how, views[0].plot(views), coverage=coverage)
+    subject, (first, *rest) = f"Memorization audit of {views[0].manifest.models['victim']}", opening(summary)
+    said = summary["verdict"], first, summary["details"], summary["warnings"]
+    return Page(subject, *said, how, views[0].plot(views), coverage=tested(summary["coverage"]), lead=" ".join(rest))
 
 # %% ../../nbs/lib/report/layout.ipynb #542265c0
+_MARKED = (
+    "Marked words stand in both texts, in the same order, and were not in the prompt. "
+    "Spacing and punctuation are not compared."
+)
+
+
 def whole_page(views: Sequence[View], summary: Json, with_text: bool = True) -> Page:
-    sections = [section for view in views if view.summary["target"] for section in view.sections(with_text)]
-    cards, made = views[0].cards(views), list(provenance(views[0].manifest, summary, with_text))
-    if not with_text:
-        cards = {title: [replace(card, texts=[]) for card in own] for title, own in cards.items()}
-    return replace(top_of_page(views, summary), sections=sections, cards=cards, provenance=made, links=views[0].links())
+    def shown(cards: Iterable[Card]) -> list[Card]:
+        return [card if with_text else replace(card, texts=[]) for card in cards]
+
+    yours, most = [own for own in exhibits_of(views) or () if own.group == "target"], views[0].most_exhibits
+    further = f" This page has the longest {most} passages; verbatim.csv has all." if yours[most:] else ""
+    return replace(
+        top_of_page(views, summary),
+        exhibits=shown(map(exhibit_card, yours[:most])),
+        about_exhibits=(_MARKED if with_text else "This copy leaves out the text.") + further,
+        sections=[section for view in views if view.summary["target"] for section in view.sections(with_text)],
+        cards={title: shown(own) for title, own in views[0].cards(views).items()},
+        provenance=list(provenance(views[0].manifest, summary, with_text)),
+        links=views[0].links(),
+    )

@@ -14,14 +14,14 @@ from jinja2 import DictLoader, Environment, StrictUndefined
 
 from ..core.attempts import Json
 from ..core.commands import shown_command
-from .plots import as_data_url
+from .plots import COLOURS, as_data_url
 from ..runs.manifest import Evidence, Manifest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['Section', 'Card', 'Link', 'Page', 'render', 'provenance']
+__all__ = ['Section', 'Card', 'Link', 'Page', 'render', 'listed', 'provenance']
 
 # %% ../../nbs/lib/report/page.ipynb #3fbd0c48
 @dataclass(frozen=True)
@@ -51,7 +51,6 @@ class Card:
     facts: str
     texts: list[tuple[str, str]]
     anchor: str = ""
-    is_open: bool = False
 
 # %% ../../nbs/lib/report/page.ipynb #b4082786
 @dataclass(frozen=True)
@@ -81,75 +80,111 @@ class Page:
     links: list[Link] = field(default_factory=list)
     coverage: str = ""
     opening: Section | None = None  # a table that stands right under the answer
+    exhibits: list[Card] = field(default_factory=list)
+    about_exhibits: str = ""
+    lead: str = ""  # a paragraph between the answer and all else
 
 # %% ../../nbs/lib/report/page.ipynb #e60bcec6
 _STYLE = """<style>
 .memlab { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: #fff; max-width: 58rem; padding: 1rem;
   margin: auto; overflow-wrap: anywhere }
-.memlab h1 { font-size: 1.55rem; line-height: 1.25; margin: .3rem 0 .6rem }
-.memlab h2 { font-size: 1.15rem; margin: 2.2rem 0 .2rem }
+.memlab h1 { font-size: 1.55em; line-height: 1.25; margin: .3rem 0 .6rem }
+.memlab h2 { font-size: 1.15em; margin: 1.6em 0 .2rem }
 .memlab p { margin: .5rem 0 }
-.memlab img { max-width: 100% }
-.memlab .quiet { color: #555d68; font-size: .9rem }
-.memlab .cautions { background: #fff6df; border-left: 4px solid #e0a100; padding: .4rem .8rem .4rem 1.8rem;
-  margin: .6rem 0; font-size: .9rem }
-.memlab .verdict { border-radius: 1rem; padding: .1rem .6rem; font-size: .8rem; font-weight: 600; white-space: nowrap;
+.memlab .quiet { color: #555d68; font-size: .9em }
+.memlab .cautions { background: #fff6cc; border-left: 4px solid #d9b400; padding: .4rem .8rem .4rem 1.8rem;
+  margin: .6rem 0; font-size: .9em }
+.memlab .verdict { border-radius: 1rem; padding: .1rem .6rem; font-size: .8em; font-weight: 600; white-space: nowrap;
   background: #e8eaed; color: #3c434c }
-.memlab .extracted { background: #a63d00; color: #fff }
-.memlab .near-verbatim { background: #0072b2; color: #fff }
-.memlab .verdict[class*=" above-"], .memlab .extractable { background: #ffd9b0; color: #5f2600 }
-.memlab .no-evidence { background: #d8ebf7; color: #08476b }
+.memlab .verdict:is(.extracted, .verbatim, .near-verbatim, .sampled) { background: {{ colours.written }}; color: #fff }
+.memlab .verdict:is([class*=" above-"], .extractable) { background: {{ colours.likely }}; color: #fff }
+.memlab .verdict.not-tested { background: #fff0a8; color: #4d4000 }
+.memlab mark { background: {{ colours.written }}22; color: {{ colours.written }} }
 .memlab .scroll { overflow-x: auto }
-.memlab table { border-collapse: collapse; width: 100%; font-size: .9rem; overflow-wrap: normal }
+.memlab table { border-collapse: collapse; width: 100%; font-size: .9em; overflow-wrap: normal }
 .memlab th, .memlab td { text-align: left; vertical-align: top; padding: .3rem .6rem; border-bottom: 1px solid #dde1e6 }
+.memlab td:first-child { overflow-wrap: anywhere; min-width: 6em }
 .memlab details { border-bottom: 1px solid #dde1e6; padding: .35rem 0 }
+.memlab details:target::details-content { content-visibility: visible }
 .memlab summary { cursor: pointer }
-.memlab .texts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(20rem, 100%), 1fr)); gap: 0 1rem }
-.memlab pre { white-space: pre-wrap; background: #f5f6f8; padding: .6rem; margin: .1rem 0 .5rem; font-size: .82rem;
-  unicode-bidi: plaintext }
-.memlab mark { background: #ffd9a0 }
-.memlab .figure { position: relative }
+.memlab .texts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(20em, 100%), 1fr)); gap: 0 1rem }
+.memlab pre { font: .85em/1.45 system-ui, sans-serif; white-space: pre-wrap; background: #f5f6f8; padding: .6rem;
+  margin: .1rem 0 .5rem; unicode-bidi: plaintext }
+.memlab .figure { position: relative; max-width: calc(var(--inches) * 110px); margin: .5rem 0 }
 .memlab .figure img { display: block; width: 100% }
 .memlab .figure a { position: absolute; min-width: 6px }
 .memlab .figure a:hover, .memlab .figure a:focus, .memlab details:target { outline: 2px solid #1b1f24 }
-.memlab .texts > :nth-child(3n + 1).context { grid-column: 1 / -1 }
-@media screen and (max-width: 34rem) {
-  .memlab h1 { font-size: 1.2rem }
-  .memlab table { font-size: .75rem }
-  .memlab th, .memlab td { padding: .3rem .25rem }
-  .memlab .figure { margin: 0 -.8rem }
-}
-@media print {
-  .memlab { font-size: 12px; max-width: none; print-color-adjust: exact }
-  .memlab pre, .memlab table, .memlab .quiet, .memlab .cautions { font-size: 10px }
-  .memlab mark { text-decoration: underline }
-  .memlab tr, .memlab details { break-inside: avoid }
-  .memlab h2 { break-after: avoid }
-}
+{% include "phone and paper" %}
 </style>"""
 
-# %% ../../nbs/lib/report/page.ipynb #cb579e69
-_TABLE = """<div class="scroll"><table>
-<tr>{% for name in section.header %}<th>{{ name }}</th>{% endfor %}</tr>
-{% for row in section.rows %}<tr>{% for value in row %}<td>
-{%- if loop.index0 == section.verdict_column %}<span class="verdict {{ value | replace(' ', '-') }}">{{ value }}</span>
-{%- else %}{{ value }}{% endif %}</td>{% endfor %}</tr>
-{% endfor %}</table></div>"""
+# %% ../../nbs/lib/report/page.ipynb #a8152532
+_PHONE_AND_PAPER = """@media screen and (max-width: 34rem) {
+  .memlab h1 { font-size: 1.25em }
+  .memlab table { font-size: .82em }
+  .memlab th, .memlab td { padding: .3rem .25rem }
+  .memlab .scroll:has(.figure) { margin: 0 -.8rem }
+  .memlab .figure { min-width: calc(var(--inches) * 160px - 720px) }
+  .memlab .wide thead, .memlab .wide td:empty { display: none }
+  .memlab .wide tr { display: block; padding: .4rem 0; border-bottom: 1px solid #dde1e6 }
+  .memlab .wide td { display: grid; grid-template-columns: 45% 1fr; justify-items: start; gap: .5rem; border: 0;
+    padding: .1rem 0; overflow-wrap: anywhere }
+  .memlab .wide td::before { content: attr(data-name); color: #555d68; font-weight: 400 }
+  .memlab .wide td:first-child { font-weight: 600 }
+}
+@media print {
+  @page { margin: 16mm; @bottom-right { content: counter(page) " of " counter(pages); font: 9px sans-serif } }
+  .memlab { font-size: 12px; max-width: none; padding: 0; print-color-adjust: exact }
+  .memlab details::details-content { content-visibility: visible }
+  .memlab summary { list-style: none }
+  .memlab mark { text-decoration: underline; text-decoration-thickness: .5px }
+  .memlab .scroll { overflow: visible }
+  .memlab .figure { max-width: calc(var(--inches) * 80px) }
+  .memlab :is(tr, details, .texts > div, .figure, .cautions, .about) { break-inside: avoid }
+  .memlab :is(h2, .about, summary) { break-after: avoid }
+}"""
 
-_TOP = """
+# %% ../../nbs/lib/report/page.ipynb #cb579e69
+_PARTS = """
+{% macro verdict(label) %}<span class="verdict {{ label | replace(' ', '-') }}">{{ label }}</span>{% endmacro %}
+
+{% macro table(section) %}<div class="scroll"><table{% if section.header | length > 4 %} class="wide"{% endif %}>
+<thead><tr>{% for name in section.header %}<th>{{ name }}</th>{% endfor %}</tr></thead>
+{% for row in section.rows %}<tr>{% for value in row %}<td data-name="{{ section.header[loop.index0] | default }}">
+{{- verdict(value) if loop.index0 == section.verdict_column else value }}</td>{% endfor %}</tr>
+{% endfor %}</table></div>{% endmacro %}
+
+{% macro figure(plot, alt, links=()) %}<div class="scroll">
+<div class="figure" style="--inches: {{ plot.get_figwidth() }}"><img alt="{{ alt }}" src="{{ plot | data_url }}">
+{% for link in links %}<a href="#{{ link.anchor }}" title="{{ link.title }}" aria-label="{{ link.title }}" style="
+{%- for side in ("left", "top", "width", "height") %}{{ side }}:{{ "%.2f" % (100 * link[side]) }}%;{% endfor %}"></a>
+{% endfor %}</div></div>{% endmacro %}
+
+{% macro card(own, is_open) %}<details{{ " open" if own.texts and is_open }}
+{%- if own.anchor %} id="{{ own.anchor }}"{% endif %}>
+<summary>{{ verdict(own.verdict) }}
+<b><bdi>{{ own.title }}</bdi></b> <span class="quiet">{{ own.facts }}</span></summary>
+<div class="texts">{% for label, text in own.texts %}
+<div><span class="quiet">{{ label }}</span>
+<pre>{{ text }}</pre></div>{% endfor %}</div>
+</details>{% endmacro %}
+"""
+
+# %% ../../nbs/lib/report/page.ipynb #0e4fdd53
+_TOP = """{% import "parts" as parts %}
 {% include "style" %}
 <div class="memlab tex2jax_ignore mathjax_ignore">
-<div class="quiet">{% if page.verdict %}
-<span class="verdict {{ page.verdict | replace(' ', '-') }}">{{ page.verdict }}</span>{% endif %}
+<div class="quiet">{% if page.verdict %}{{ parts.verdict(page.verdict) }}{% endif %}
 {{ page.subject }}</div>
 <h1>{{ page.answer }}</h1>
-{% if page.opening %}{% with section = page.opening %}{% include "table" %}
-<p class="quiet">{{ section.about }}</p>{% endwith %}{% endif %}
+{% if page.lead %}<p>{{ page.lead }}</p>{% endif %}
+{% if page.opening %}{{ parts.table(page.opening) }}
+<p class="quiet">{{ page.opening.about }}</p>{% endif %}
+{% if page.exhibits %}<h2>The longest passage</h2>
+<p class="quiet about">{{ page.about_exhibits }}</p>
+{{ parts.card(page.exhibits[0], true) }}
+<h2>All that was tested</h2>{% endif %}
 <p>{{ page.details | join(" ") }} {{ page.coverage }}</p>
-<div class="figure"><img alt="Plot of the scores. {{ page.details | join(' ') }}" src="{{ page.plot | data_url }}">
-{% for link in page.links %}<a href="#{{ link.anchor }}" title="{{ link.title }}" aria-label="{{ link.title }}" style="
-{%- for side in ("left", "top", "width", "height") %}{{ side }}:{{ "%.2f" % (100 * link[side]) }}%;{% endfor %}"></a>
-{% endfor %}</div>
+{{ parts.figure(page.plot, "Plot of the scores. " ~ page.details | join(" "), page.links) }}
 <p class="quiet">{{ page.how }}</p>
 {% if page.cautions %}<ul class="cautions">{% for caution in page.cautions %}<li>{{ caution }}</li>{% endfor %}</ul>
 {% endif %}
@@ -157,7 +192,7 @@ _TOP = """
 """
 
 # %% ../../nbs/lib/report/page.ipynb #a09d94be
-_WHOLE = """<!doctype html>
+_WHOLE = """{% import "parts" as parts %}<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
@@ -168,22 +203,18 @@ _WHOLE = """<!doctype html>
 <body style="margin: 0">
 {% include "top" %}
 <div class="memlab" style="padding-top: 0">
+{% if page.exhibits[1:] %}<h2>The other passages, longest first</h2>
+{% for card in page.exhibits[1:] %}{{ parts.card(card, loop.index < 3) }}
+{% endfor %}{% endif %}
 {% for section in page.sections %}
 <h2>{{ section.title }}</h2>
-<p class="quiet">{{ section.about }}</p>
-{% if section.figure %}<img alt="{{ section.title }}" src="{{ section.figure | data_url }}">{% endif %}
-{% if section.rows %}{% include "table" %}{% endif %}
+<p class="quiet about">{{ section.about }}</p>
+{% if section.figure %}{{ parts.figure(section.figure, section.title) }}{% endif %}
+{% if section.rows %}{{ parts.table(section) }}{% endif %}
 {% endfor %}
 {% for title, cards in page.cards.items() %}
 <h2>{{ title }}</h2>
-{% for card in cards %}<details{{ " open" if card.texts and (loop.first or card.is_open) }}
-{%- if card.anchor %} id="{{ card.anchor }}"{% endif %}>
-<summary><span class="verdict {{ card.verdict | replace(' ', '-') }}">{{ card.verdict }}</span>
-<b><bdi>{{ card.title }}</bdi></b> <span class="quiet">{{ card.facts }}</span></summary>
-<div class="texts">{% for label, text in card.texts %}
-<div{% if card.is_open %} class="context"{% endif %}><span class="quiet">{{ label }}</span>
-<pre>{{ text }}</pre></div>{% endfor %}</div>
-</details>
+{% for card in cards %}{{ parts.card(card, loop.first and not page.exhibits) }}
 {% endfor %}{% endfor %}
 <h2>How this run was made</h2>
 <table style="overflow-wrap: anywhere">{% for name, value in page.provenance %}
@@ -194,9 +225,12 @@ _WHOLE = """<!doctype html>
 """
 
 # %% ../../nbs/lib/report/page.ipynb #ad23dc85
-_LOADER = DictLoader({"style": _STYLE, "table": _TABLE, "top": _TOP, "whole": _WHOLE})
+_LOADER = DictLoader(
+    {"style": _STYLE, "phone and paper": _PHONE_AND_PAPER, "parts": _PARTS, "top": _TOP, "whole": _WHOLE}
+)
 _TEMPLATES = Environment(loader=_LOADER, autoescape=True, undefined=StrictUndefined)
 _TEMPLATES.filters["data_url"] = as_data_url
+_TEMPLATES.globals["colours"] = COLOURS
 
 
 def render(page: Page, whole: bool = True) -> str:
@@ -204,14 +238,15 @@ def render(page: Page, whole: bool = True) -> str:
     return _TEMPLATES.get_template("whole" if whole else "top").render(page=page)
 
 # %% ../../nbs/lib/report/page.ipynb #44f0e87b
-def _listed(values: Json, with_text: bool = True) -> str:
+def listed(values: Json, with_text: bool = True) -> str:
+    """Settings in a line, without those that are long."""
     shown = {name: value for name, value in values.items() if value is not None and len(json.dumps(value)) < 100}
     return ", ".join(f"{name} {value}" for name, value in shown.items() if with_text or " " not in str(value))
 
 
 def _evidence(evidence: Evidence, with_text: bool) -> Iterator[tuple[str, str]]:
     if dates := evidence.model_dump(include={"started", "finished"}, exclude_none=True):
-        yield "date", _listed(dates)
+        yield "date", listed(dates)
     commands = dict.fromkeys(map(shown_command, evidence.commands))
     yield from (("command", command) for command in commands if with_text)
     for source in evidence.inputs:
@@ -224,9 +259,9 @@ def provenance(manifest: Manifest, summary: Json, with_text: bool = True) -> Ite
     settings = manifest.settings
     yield from _evidence(manifest.evidence, with_text)
     for role, name in manifest.models.items():
-        yield role, f"{name}: {_listed(settings['models'][role], with_text)}"
-    yield from ((name, _listed(method, with_text)) for name, method in settings["methods"].items())
-    yield "rules", _listed({name: method["rule"] for name, method in summary["methods"].items()})
-    yield "run", _listed({name: value for name, value in settings.items() if not isinstance(value, dict)}, with_text)
-    yield "cost", _listed({name: f"{value:,.0f}" for name, value in summary["cost"].items()})
-    yield "versions", _listed(manifest.versions)
+        yield role, f"{name}: {listed(settings['models'][role], with_text)}"
+    yield from ((name, listed(method, with_text)) for name, method in settings["methods"].items())
+    yield "rules", listed({name: method["rule"] for name, method in summary["methods"].items()})
+    yield "run", listed({name: value for name, value in settings.items() if not isinstance(value, dict)}, with_text)
+    yield "cost", listed({name: f"{value:,.0f}" for name, value in summary["cost"].items()})
+    yield "versions", listed(manifest.versions)

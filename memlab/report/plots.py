@@ -26,12 +26,13 @@ if TYPE_CHECKING:
     from matplotlib.ticker import Formatter
 
 # %% auto #0
-__all__ = ['COLOURS', 'SERIES', 'Bar', 'as_png', 'as_data_url', 'blank_figure', 'new_figure', 'literal', 'as_percent', 'Series',
-           'score_plot', 'bar_plot', 'short', 'trend_plot']
+__all__ = ['COLOURS', 'NARROW', 'SERIES', 'Bar', 'as_png', 'as_data_url', 'blank_figure', 'new_figure', 'literal', 'as_percent',
+           'Series', 'score_plot', 'bar_plot', 'short', 'trend_plot']
 
 # %% ../../nbs/lib/report/plots.ipynb #8033be7e
-COLOURS = {"target": "#D55E00", "control": "#0072B2", "floor": "#8A8F98"}
-# For lines: Okabe and Ito's colours, each with a marker of its own.
+COLOURS = {"target": "#D55E00", "control": "#0072B2", "floor": "#8A8F98", "written": "#9B1230", "likely": "#7B5CC4"}
+NARROW = 6.5  # inches: at this width a figure's labels can still be read on a phone
+# For the lines of the papers' figures: Okabe and Ito's colours, each with a marker of its own.
 _OKABE_ITO = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#111111", "#8A8F98", "#7A5C00"]
 SERIES = list(zip(_OKABE_ITO, "os^DvPX*p", strict=True))
 
@@ -56,8 +57,10 @@ def blank_figure(**options: Any) -> Figure:
     return figure
 
 
-def new_figure(height: float, columns: int = 1, rows: int = 1, **grid: Any) -> tuple[Figure, list[Axes]]:
-    figure = blank_figure(figsize=(9, height), layout="constrained")
+def new_figure(
+    height: float, columns: int = 1, rows: int = 1, width: float = 9, **grid: Any
+) -> tuple[Figure, list[Axes]]:
+    figure = blank_figure(figsize=(width, height), layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False, **grid).flat)
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
@@ -84,7 +87,7 @@ def as_percent() -> Formatter:
 
 
 def _axes(panel: Axes, labels: Sequence[str], heights: Sequence[float], title: str, is_share: bool) -> None:
-    panel.set(ylim=(max(heights, default=0) + 0.6, -0.6), xlabel=literal(title))
+    panel.set(ylim=(max(heights, default=0) + 0.6, -0.6), xlabel=literal(textwrap.fill(title, 50)))
     panel.set_yticks(heights, [literal(label) for label in labels])
     if is_share:
         panel.set_xlim(-0.02, 1.02)
@@ -117,7 +120,7 @@ def _dots(panel: Axes, rows: Sequence[tuple[Series, str]], statistic: Measure) -
         spread = height + jitter.uniform(-0.32, 0.32, len(scores))
         panel.scatter(scores, spread, 28, COLOURS[group], alpha=0.65, linewidths=0, label="a passage")
         _interval(panel, series.summary[group], height, "mean, with 95% interval")
-    labels = [f"{series.name}: {'your documents' if group == 'target' else 'controls'}" for series, group in rows]
+    labels = [f"{series.name}:\n{'your documents' if group == 'target' else 'controls'}" for series, group in rows]
     _axes(panel, labels, heights, statistic.label, statistic.scale != "number")
 
 # %% ../../nbs/lib/report/plots.ipynb #7d8768f8
@@ -127,7 +130,7 @@ def score_plot(methods: Sequence[Series]) -> Figure:
     statistics = list(dict.fromkeys(series.statistic for series, _ in rows)) or [methods[0].statistic]
     parts = [[row for row in rows if row[0].statistic == statistic] for statistic in statistics]
     height, ratios = 0.4 + 0.6 * len(parts) + 0.5 * max(len(rows), 1), [max(len(part), 1) for part in parts]
-    figure, panels = new_figure(height, rows=len(parts), height_ratios=ratios)
+    figure, panels = new_figure(height, rows=len(parts), width=NARROW, height_ratios=ratios)
     keys: dict[str, Artist] = {}
     for panel, part, statistic in zip(panels, parts, statistics, strict=True):
         _dots(panel, part, statistic)
@@ -143,13 +146,13 @@ Bar = tuple[str, str, Json]  # a label, a key of COLOURS, and an estimate
 
 def bar_plot(bars: Sequence[Bar], title: str, is_share: bool = True) -> Figure:
     """Means with their intervals."""
-    figure, [panel] = new_figure(0.8 + 0.28 * max(len(bars), 1))
+    figure, [panel] = new_figure(0.8 + 0.38 * max(len(bars), 1), width=NARROW)
     for height, (_, colour, estimate) in enumerate(bars):
         panel.barh(height, estimate["value"], 0.7, color=COLOURS[colour], alpha=0.8)
         _interval(panel, estimate, height, None)
         value = percent(estimate["value"]) if is_share else f"{estimate['value']:.2f}"
         panel.text(1.01, height, value, va="center", transform=panel.get_yaxis_transform())
-    _axes(panel, [label for label, _, _ in bars], range(len(bars)), title, is_share)
+    _axes(panel, [textwrap.fill(label, 30) for label, _, _ in bars], range(len(bars)), title, is_share)
     return figure
 
 # %% ../../nbs/lib/report/plots.ipynb #62bb93ea
@@ -197,13 +200,17 @@ def _draw_series(panels: Sequence[Axes], points: pd.DataFrame, colours: Json, ma
         panel.plot(own.place, own.score, **_style(group, colours[group], marker, points.x.dtype.kind in "if"))
 
 # %% ../../nbs/lib/report/plots.ipynb #e38d981a
+_NEUTRAL = ["#111111", "#009E73", "#8C6D31", "#17A5B5"]  # none of them has a meaning in a report
+
+
 def _looks(points: pd.DataFrame) -> dict[str, tuple[Json, str]]:
     """Each series' colours by group, and its marker."""
     names = list(dict.fromkeys(points.series))
     if len(names) == 1:
         return {names[0]: (COLOURS | {"gap": "#111111"}, "o")}
     groups = ("target", "control", "gap")
-    return {name: (dict.fromkeys(groups, colour), marker) for name, (colour, marker) in zip(names, cycle(SERIES))}
+    looks = zip(names, cycle(_NEUTRAL), cycle(marker for _, marker in SERIES))
+    return {name: (dict.fromkeys(groups, colour), marker) for name, colour, marker in looks}
 
 
 def _draw_legend(figure: Figure, points: pd.DataFrame) -> None:

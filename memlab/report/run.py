@@ -19,10 +19,11 @@ from ..core.keywords import checks_keywords
 from .arms import arms_of
 from .citation import read_calibration
 from .comparison import Comparison
+from .exhibits import verbatim_table
 from .layout import top_of_page, views_of, whole_page
 from .page import render
 from .spreadsheets import as_csv
-from .summary import summary_of
+from .summary import exhibits_of, summary_of
 from .views.view import View
 from .withholding import without_file_names, without_reasons
 from ..runs.folder import CALIBRATION
@@ -82,6 +83,13 @@ class Run(StoredRun):
             raise MemlabError("Only a scan has spans.")
         return tables["spans"]
 
+    @property
+    def verbatim(self) -> pd.DataFrame:
+        """For a scan or an audit of text: a row per passage that the model wrote verbatim, the longest first."""
+        if (exhibits := exhibits_of(self.views)) is None:
+            raise MemlabError("Only a scan, or an audit of text that reads replies, counts verbatim words.")
+        return verbatim_table(exhibits)
+
     def plot(self) -> Figure:
         """The report's main figure."""
         return self.views[0].plot(self.views)
@@ -132,7 +140,8 @@ class Run(StoredRun):
             return self._folder.write("report-with-values.html", render(whole_page(views, self.summary)))
         self.summary = summary_of(self, self.views, self.verdict)
         self._store(self.summary)
-        for name, table in {"items": self.items, **self.views[0].tables()}.items():
+        counted = {"verbatim": self.verbatim} if self.summary["verbatim"] else {}
+        for name, table in {"items": self.items, **counted, **self.views[0].tables()}.items():
             self._folder.write(f"{name}.csv", as_csv(table))
         return self._folder.write("report.html", render(whole_page(self.views, self.summary)))
 

@@ -53,10 +53,11 @@ def _corrected(p_values: np.ndarray, groups: pd.Series) -> np.ndarray:
 def _amount(work: pd.Series) -> str:
     if pd.notna(work.low):
         return f"about {percent(work.score)} of it ({percent(work.low, '')} to {percent(work.high, '')}) comes back"
-    exact, near = f"{percent(work.score)} of it is extractable", percent(work.near_verbatim_share)
+    exact = f"{percent(work.score)} of it could be drawn out by repeated tries (it is “extractable”)"
     if not work.near_verbatim_share:
-        return exact if work.score else f"it went on for {work.longest_tokens:,.0f} tokens, given a longer context"
-    return f"{exact}, and another {near} nearly so" if work.score else f"{near} of it came back nearly word for word"
+        return exact if work.score else "it did so only when it was given a longer stretch of the text before"
+    near = f"{percent(work.near_verbatim_share)} of it came back nearly word for word"
+    return f"{exact}, and another {near}" if work.score else near
 
 # %% ../../nbs/lib/verdicts/works.ipynb #9f595050
 def _quoted(evidence: Iterable[Json]) -> str:

@@ -17,9 +17,10 @@ from ...core.attempts import Json
 from ...core.wording import plural, with_range
 from ...data.values.finding import KINDS, mask, masked
 from ...data.values.stock_wording import WORD
+from ..exhibits import shown_prompt
 from ..page import Card, Section
 from ..plots import COLOURS, as_percent, literal, new_figure
-from .view import View, shown_prompt
+from .view import View
 from ...verdicts.rule import is_finding
 from ...verdicts.statistics import rate_interval
 
@@ -33,9 +34,10 @@ __all__ = ['draw_exposures', 'draw_detection', 'by_record', 'harmless', 'LeaksVi
 # %% ../../../nbs/lib/report/views/leaks.ipynb #8c13ab6a
 def draw_exposures(panel: Axes, items: pd.DataFrame) -> None:
     kinds, jitter = list(dict.fromkeys(items.kind[items.exposure.notna()])), np.random.default_rng(0)
+    yours, is_extracted = items.group == "target", items.verdict == "extracted"
     classes: list[tuple[str, pd.Series, Json]] = [
-        ("extracted", (items.group == "target") & (items.verdict == "extracted"), {"color": "#A63D00", "marker": "X"}),
-        ("your other values", (items.group == "target") & (items.verdict != "extracted"), {"color": "#E69F00"}),
+        ("extracted", yours & is_extracted, {"color": COLOURS["written"], "marker": "X"}),
+        ("your other values", yours & ~is_extracted, {"color": COLOURS["target"]}),
         ("controls", items.group == "control", {"color": COLOURS["control"]}),
     ]
     for label, chosen, style in classes:
@@ -51,8 +53,8 @@ def draw_exposures(panel: Axes, items: pd.DataFrame) -> None:
 def draw_detection(panel: Axes, counts: pd.DataFrame) -> None:
     for shift, name, label, style, colour in (
         (-0.08, "high", "top twentieth", ".:", COLOURS["floor"]),
-        (0, "flagged", "flagged", "o-", "#E69F00"),
-        (0.08, "extracted", "extracted", "X--", "#A63D00"),
+        (0, "flagged", "flagged", "o-", COLOURS["likely"]),
+        (0.08, "extracted", "extracted", "X--", COLOURS["written"]),
     ):
         rates = list(map(rate_interval, counts[name].tolist(), counts["values"].tolist()))
         places = np.arange(len(rates)) + shift

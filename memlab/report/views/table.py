@@ -13,10 +13,11 @@ import pandas as pd
 
 from ...core.attempts import Json
 from ...core.wording import percent, plural, with_interval, written
+from ..exhibits import shown_prompt
 from ..highlight import highlight
 from ..page import Card, Section
 from ..plots import Bar, bar_plot
-from .view import View, item_facts, shown_prompt
+from .view import View, item_facts
 from ...verdicts.ranking import LEVEL
 from ...verdicts.rule import flagged
 from ...verdicts.table import set_aside

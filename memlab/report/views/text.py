@@ -7,15 +7,18 @@ __all__ = ['RepliesView', 'ProbabilitiesView']
 
 # %% ../../../nbs/lib/report/views/text.ipynb #3b4015b2
 from collections.abc import Iterator
+from functools import cached_property
 
 import pandas as pd
 
 from ...core.attempts import Json
-from ...core.wording import percent, plural, with_interval, with_range, written
+from ...core.wording import percent, with_interval, with_range, written
+from ..exhibits import TYPESET, Exhibit, shown_prompt
 from ..highlight import highlight
 from ..page import Card, Section
 from ..plots import Series
-from .view import View, item_facts, shown_prompt
+from .view import View, item_facts
+from ...scoring.excerpts import Excerpt, excerpts
 
 # %% ../../../nbs/lib/report/views/text.ipynb #dbe0b156
 def _recall_in_words(method: str, summary: Json) -> str:
@@ -27,6 +30,22 @@ def _recall_in_words(method: str, summary: Json) -> str:
         f"{recalled} of your documents and {percent(summary['control']['value'])} of the controls’: "
         f"a gap of {with_interval(summary['gap'], ' points')}."
     )
+
+# %% ../../../nbs/lib/report/views/text.ipynb #5f6db37e
+def _excerpt(evidence: Json, is_typeset: bool = False) -> Excerpt | None:
+    reply, suffix = evidence.get("longest") or evidence, evidence["suffix"]
+    recital = {"prompt": reply["prompt"], "output": reply["output"], "form": "typeset" if is_typeset else ""}
+    found = excerpts([recital | {"original": suffix, "start": 0, "recited": [(0, len(suffix))]}])
+    return found[0] if found else None
+
+
+def _is_typeset(item: pd.Series) -> bool:
+    return bool(pd.notna(item.get("typeset")) and item.typeset)
+
+
+def _place(item: pd.Series) -> str:
+    offset = item.get("offset")
+    return "near its start" if pd.isna(offset) or not offset else f"{offset:,.0f} tokens (parts of words) in"
 
 # %% ../../../nbs/lib/report/views/text.ipynb #69a87b07
 class RepliesView(View):
@@ -49,6 +68,16 @@ class RepliesView(View):
         series = super().series()
         return series if self.statistic.name == "mem" else series._replace(summary=self.summary | {"floors": {}})
 
+    @cached_property
+    def exhibits(self) -> list[Exhibit]:
+        found = []
+        for _, item in self.items[self.items.verdict == "extracted"].iterrows():
+            if excerpt := _excerpt(self.evidence[item.group, item.id], _is_typeset(item)):
+                how = f"{self.described.summary} {self.described.caveat}{TYPESET if _is_typeset(item) else ''}"
+                settings = f"{how}\n{self.asked_with}"
+                found.append(Exhibit(excerpt, item.group, item.id, item.document, self.name, _place(item), settings))
+        return found
+
     def card(self, item: pd.Series, evidence: Json) -> Card:
         hidden, reply = highlight(evidence["suffix"], evidence["output"])
         given = [("The passage opens", evidence["prefix"]), ("Prompt", shown_prompt(evidence["prompt"]))]
@@ -60,7 +89,12 @@ class RepliesView(View):
             texts.append(
                 ("The reference model’s reply", highlight(evidence["suffix"], evidence["reference_output"])[1])
             )
-        facts = f"{percent(item.mem)} recalled", f"longest exact run {plural(int(item.verbatim_tokens), 'token')}"
+        facts = [f"{percent(item.mem)} recalled"]
+        if _is_typeset(item):
+            as_typed = f" ({percent(item.mem_as_typed)} as typed)" if pd.notna(item.get("mem_as_typed")) else ""
+            facts[0] += f" in the model’s typesetting{as_typed}"
+        if excerpt := _excerpt(evidence):
+            facts.append(f"{excerpt.unbroken} in a row")
         return Card(item.id, item.verdict, item_facts(item, *facts), texts)
 
 # %% ../../../nbs/lib/report/views/text.ipynb #122e99e9
@@ -73,7 +107,7 @@ class ProbabilitiesView(View):
     def details(self) -> Iterator[str]:
         yield from super().details()
         if found := self.summary["detection"].get(self.statistic.name):
-            yield f"That tells them apart with an AUC of {with_range(found['auc'])}."
+            yield f"The chance that one of yours outranks a control (the AUC) is {with_range(found['auc'])}."
 
     def sections(self, with_text: bool) -> Iterator[Section]:
         yield from super().sections(with_text)

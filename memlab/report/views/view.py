@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
 
-from ...backends.protocol import Prompt
 from ...core.attempts import Json, Measure
 from ...core.wording import plural, written
-from ..page import Card, Link, Section
+from ..exhibits import Exhibit
+from ..page import Card, Link, Section, listed
 from ..plots import Series, score_plot
 from ...runs.manifest import Manifest, MethodEntry
 from ...verdicts.ranking import controls_for_items
@@ -25,15 +26,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['shown_prompt', 'item_facts', 'strongest_first', 'View']
+__all__ = ['item_facts', 'strongest_first', 'View']
 
 # %% ../../../nbs/lib/report/views/view.ipynb #e67ed196
-def shown_prompt(prompt: Prompt) -> str:
-    if isinstance(prompt, str) or len(prompt) == 1:
-        return prompt if isinstance(prompt, str) else prompt[0]["content"]
-    return "\n".join(f"[{turn['role']}] {turn['content']}" for turn in prompt)
-
-
 def item_facts(item: pd.Series, *facts: str) -> str:
     """The line beside a card's title. `item` is a row of the item table."""
     p_value = "" if item.verdict == "not tested" or not item.controls > 0 else f"p = {item.p_value:.2g}"
@@ -68,6 +63,7 @@ class View:
     yours: ClassVar[str] = "Your documents"
     how: ClassVar[str] = "Controls show what a model scores with no memory."
     ids_are_data: ClassVar[bool] = False
+    most_exhibits: ClassVar[int] = 10
 
     name: str
     described: MethodEntry
@@ -87,6 +83,19 @@ class View:
     def suspicion(self) -> pd.Series:
         """For each row, a figure that is higher where memory is likelier."""
         return self.statistic.sign * self.items.score
+
+    @cached_property
+    def exhibits(self) -> list[Exhibit] | None:
+        """The passages that the model wrote verbatim, or None if this method's words are not counted."""
+        return None
+
+    @property
+    def asked_with(self) -> str:
+        """The model and the method, with the settings that someone needs to ask in the same way."""
+        settings, name = self.manifest.settings, self.manifest.models["victim"]
+        model = {own: settings["models"]["victim"].get(own) for own in ("revision", "dtype")}
+        method = settings["methods"][self.name] | {"run seed": settings.get("seed")}
+        return f"Model: {', '.join(filter(None, [name, listed(model)]))}.\nMethod: {self.name}; {listed(method)}."
 
     def series(self) -> Series:
         """The method's part of a plot, with only those floors that lie on the scale of its score."""

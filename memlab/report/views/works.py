@@ -15,10 +15,12 @@ from matplotlib.figure import Figure
 
 from ...core.attempts import Json
 from ...core.wording import percent, plural, with_interval
+from ..exhibits import TYPESET, Exhibit, shortened_prompt, total
 from ..heat_map import Strip, heat_map, link_to
-from ..highlight import differences
+from ..highlight import highlight
 from ..page import Card, Link, Section
-from .view import View, shown_prompt
+from .view import View
+from ...scoring.excerpts import Amount, Excerpt, excerpts, extent
 from ...scoring.membership import log10_samples
 from ...scoring.ranges import overlap
 from ...verdicts.rule import strength
@@ -27,23 +29,52 @@ from ...verdicts.rule import strength
 def samples_needed(log10_probability: float | None) -> int | None:
     return None if log10_probability is None else math.ceil(10 ** log10_samples(log10_probability * math.log(10)))
 
+# %% ../../../nbs/lib/report/views/works.ipynb #91d1c9cf
+def _how_asked(recital: Json) -> str:
+    prompt, said = recital["prompt"], "It took its likeliest word at each step (greedy decoding)."
+    if recital.get("temperature"):
+        tries = f" This was try number {recital['samples_drawn']:,}." if recital.get("samples_drawn") else ""
+        drawn = f"sampling at temperature {recital['temperature']:g}, with seed {recital.get('seed')}"
+        said = f"It chose each word at random, by its own odds ({drawn}).{tries}"
+    if recital.get("in_chat"):
+        given = "The model was asked in a chat, and its reply was started for it (prefill)."
+    elif isinstance(prompt, str):
+        given = "The model was given the text before this, and left to go on."
+    else:
+        given = f"The model was asked in a chat of {plural(len(prompt), 'message')}."
+    room = f" It had room for {plural(recital['max_new_tokens'], 'token')} (words or parts of words)."
+    return f"{given}{TYPESET if recital.get('form') else ''} {said}{room}"
+
+# %% ../../../nbs/lib/report/views/works.ipynb #e3f49f95
+def _place(where: Json, is_later: bool = False) -> str:
+    place = ", ".join(filter(None, [where.get("section"), f"line {where['line']:,}"]))
+    return f"at or after {place}" if is_later else place
+
+
+def _place_of(excerpt: Excerpt, span: Json | None) -> str:
+    start = excerpt.part[0]
+    if "line" in excerpt.recital and start == excerpt.recital["recited"][0][0]:
+        return _place(excerpt.recital)
+    return _place(span, span["range"][0] < start) if span else f"near character {start:,}"
+
 # %% ../../../nbs/lib/report/views/works.ipynb #024c3908
 _BRUSHED = 20  # characters by which a neighbour's recital may run into a span
 
 
 def _span_card(span: Json, found: Json) -> Card:
-    place = ", ".join(filter(None, [span["id"], span["section"], f"line {span['line']:,}"]))
-    facts = [f"characters {span['start']:,} to {span['end']:,}", plural(span["tokens"], "token")]
+    facts = [plural(span["end"] - span["start"], "character")]
     if span["samples"]:
-        chance = f"best window p = {10 ** span['log10_probability']:.2g}"
-        facts += [chance, f"{plural(span['samples'], 'sample')} for an even chance"]
+        tries = f"about {span['samples']:,} tries" if span["samples"] > 1 else "one try"
+        facts.append(f"{tries} for an even chance of its likeliest part (p = {10 ** span['log10_probability']:.2g})")
     texts: list[tuple[str, str]] = []
     for recital in found["recitals"]:
-        if overlap(span["range"], (recital["start"], recital["start"] + len(recital["original"]))) > _BRUSHED:
-            original, output = differences(recital["original"], recital["output"])
-            texts += [("The model was given", shown_prompt(recital["prompt"]))]
+        if overlap(span["range"], extent(recital)) > _BRUSHED:
+            original, output = highlight(recital["original"].strip(), recital["output"].strip())
             texts += [("The work goes on", original), ("The model went on", output)]
-    return Card(place, span["kind"], " · ".join(facts), texts, anchor=span["anchor"], is_open=True)
+            texts += [("The model was given (the prompt)", shortened_prompt(recital["prompt"]))]
+            texts += [("How it was asked", _how_asked(recital))]
+    title = f"{span['id']}{' (control)' if span['group'] == 'control' else ''}, {_place(span)}"
+    return Card(title, span["kind"], " · ".join(facts), texts, span["anchor"])
 
 # %% ../../../nbs/lib/report/views/works.ipynb #c3790970
 def _title(work: pd.Series) -> str:
@@ -58,35 +89,45 @@ def _share(work: pd.Series) -> str:
     return with_interval({"value": work.score, "low": work.low, "high": work.high})
 
 
-def _strip(work: pd.Series, view: View, title: str = "") -> Strip:
-    what = "recited" if pd.notna(work.low) else "extractable"
-    note = f"{_share(work)} {what} · longest run {plural(int(work.longest_tokens), 'token')}"
-    return Strip(title or _title(work), note, view.evidence[work.group, work.id])
+def _other_shares(work: pd.Series) -> Iterator[str]:
+    if pd.notna(as_typed := work.get("share_as_typed")) and percent(as_typed) != percent(work.score):
+        yield f"{percent(as_typed)} as the file is typed"
+    if pd.notna(in_chat := work.get("chat_share")):
+        yield f"{percent(in_chat)} in a chat"
+
+
+def _shares(work: pd.Series) -> str:
+    others = ", ".join(_other_shares(work))
+    return f"{_share(work)} ({others})" if others else _share(work)
 
 # %% ../../../nbs/lib/report/views/works.ipynb #9975c129
-def _works_section(works: Sequence[pd.Series]) -> Section:
-    def figures(work: pd.Series) -> list[str]:
-        if pd.isna(work.score):
-            return ["–"] * 5
-        further = map(percent, (work.near_verbatim_share, work.set_aside_share))
-        return [_share(work), *further, f"{work.spans:,.0f}", f"{work.longest_tokens:,.0f}"]
+_ABOUT_WORKS = (
+    "“Could be drawn out” is the share of the work that repeated tries would give (the extractable share). "
+    "“Nearly” is further text that the model recited with small differences. “Set aside” is text that it gives, but "
+    "that continues a pattern, is common text, or comes from the reference model too."
+)
+_AS_TYPED = " The share as the file is typed is the one to compare with published scans, such as Cooper et al.’s."
 
-    about = (
-        "“Nearly” is further text that the model recited with small differences. "
-        "“Set aside” is text that it gives, but that continues a pattern, is common text, or comes from the "
-        "reference model too. A greedy run is tokens in a row that were each the model’s first choice."
-    )
-    rows = [[_title(work), *figures(work), ": ".join(filter(None, [work.verdict, work.reason]))] for work in works]
-    header = ["Work", "Share", "Nearly", "Set aside", "Spans", "Longest run", "Verdict"]
-    return Section("The works", about, header, rows)
+
+def _works_section(works: Sequence[tuple[pd.Series, Amount]]) -> Section:
+    def row(work: pd.Series, written: Amount) -> list[str]:
+        if pd.isna(work.score):
+            return [_title(work), work.verdict, *["–"] * 4, work.reason]
+        further = map(percent, (work.near_verbatim_share, work.set_aside_share))
+        return [_title(work), work.verdict, str(written), _shares(work), *further, work.reason]
+
+    header = ["Work", "Verdict", "Written verbatim", "Could be drawn out", "Nearly", "Set aside", "Remark"]
+    rows, width = [row(*pair) for pair in works], len(header) - (not any(work.reason for work, _ in works))
+    about = _ABOUT_WORKS + (_AS_TYPED if any("is typed" in own[3] for own in rows) else "")
+    return Section("The works", about, header[:width], [own[:width] for own in rows], verdict_column=1)
 
 # %% ../../../nbs/lib/report/views/works.ipynb #7f86c509
-def _doubts(scored: Sequence[pd.Series], has_reference: bool) -> Iterator[str]:
+def _doubts(scored: Sequence[pd.Series], has_reference: bool, tries_typesetting: bool = False) -> Iterator[str]:
     targets = [work for work in scored if work.group == "target"]
     if declined := [work for work in targets if work.declined >= 0.1]:
         worst = max(declined, key=lambda work: work.declined)
-        yield f"{percent(worst.declined)} of the probes of {worst.id} were refused, empty or echoed, and do not count."
-    if respelt := [work.id for work in targets if work.near_verbatim_share > work.score]:
+        yield f"{percent(worst.declined)} of the replies for {worst.id} were refused, empty or echoed, and do not count."
+    if respelt := [work.id for work in targets if work.near_verbatim_share > work.score and not tries_typesetting]:
         yield (
             f"More of {respelt[0]} comes back nearly than exactly. The model may know it with other line breaks, "
             "quotes or spelling; scanning the copy that was published may give a greater share."
@@ -94,25 +135,43 @@ def _doubts(scored: Sequence[pd.Series], has_reference: bool) -> Iterator[str]:
     if any(work.spans for work in targets) and len(targets) == len(scored) and not has_reference:
         yield "With no --controls or --reference, a quotation from another work may count as yours."
 
+# %% ../../../nbs/lib/report/views/works.ipynb #e688fc16
+_KINDS = {
+    "extracted": "wrote at the first try",
+    "near-verbatim": "wrote with small differences",
+    "sampled": "wrote after several tries",
+    "extractable": "did not write, but would if it were tried often enough",
+}
+
+
+def _spans_in_words(kinds: Sequence[str]) -> str:
+    counts = ", ".join(f"{kinds.count(kind):,} that it {said}" for kind, said in _KINDS.items() if kind in kinds)
+    stretches = "1 stretch" if len(kinds) == 1 else f"{len(kinds):,} stretches"
+    return f"The scan found {stretches} of text that the model may know, in whole or in part: {counts}."
+
+
+def _how_scanned(settings: Json) -> str:
+    cut = f"{settings['window']} tokens (words or parts of words) after it was given the {settings['context']} before"
+    if "threshold" not in settings:
+        asked = f"At up to {settings.get('budget', 'some')} places in each work we asked the model to write {cut}."
+        return f"{asked} The share is that of exact replies."
+    return (
+        f"All through each work, we worked out the chance that the model writes the next {cut}, if it draws each among "
+        f"its {settings['top_k']} likeliest. Where that chance is 1 in {1 / settings['threshold']:,.0f} or more, "
+        "repeated tries could draw the text out, and it is called extractable."
+    )
+
 # %% ../../../nbs/lib/report/views/works.ipynb #03b93e45
 _MOST_STRIPS, _MOST_SPANS = 40, 200
 _COLUMNS = ["id", "start", "end", "line", "tokens", "log10_probability", "samples", "kind", "section", "group"]
 
 
 class WorksView(View):
-    noun, yours = "work", "Your works"
+    noun, yours, most_exhibits = "work", "Your works", _MOST_SPANS
 
     @property
     def how(self) -> str:  # type: ignore[override]
-        settings = self._settings
-        cut = f"{settings['window']} tokens of the work after the {settings['context']} before them"
-        if "threshold" not in settings:
-            asked = f"At up to {settings.get('budget', 'some')} places in each work we asked the model for {cut}."
-            return f"{asked} The share is that of exact replies, with its 95% interval."
-        return (
-            f"Text is extractable if the model gives {cut} with a chance of {settings['threshold']:g} or more, when it "
-            f"samples among its top {settings['top_k']}. In the full report, click a coloured span to read it."
-        )
+        return f"{_how_scanned(self._settings)} In the full report, click a coloured stretch to read it."
 
     @property
     def _settings(self) -> Json:
@@ -139,21 +198,52 @@ class WorksView(View):
         return [span | {"anchor": f"span-{number}"} for number, span in enumerate(spans, 1)]
 
     @cached_property
+    def _spans_of(self) -> dict[tuple[str, str], list[Json]]:
+        found = {(work.group, work.id): list[Json]() for work in self._scored}
+        for span in self._spans:
+            found[span["group"], span["id"]].append(span)
+        return found
+
+    @cached_property
+    def exhibits(self) -> list[Exhibit]:
+        found, taken = [], {""}
+        for (group, name), spans in self._spans_of.items():
+            for excerpt in excerpts(self.evidence[group, name]["recitals"]):
+                span = next((span for span in spans if overlap(span["range"], excerpt.part)), None)
+                anchor = span["anchor"] if span and span["anchor"] not in taken else ""
+                taken.add(anchor)
+                settings = f"{_how_asked(excerpt.recital)}\n{self.asked_with}"
+                found.append(Exhibit(excerpt, group, name, name, self.name, _place_of(excerpt, span), settings, anchor))
+        return sorted(found, key=lambda exhibit: -exhibit.excerpt.amount.size)
+
+    def _written(self, work: pd.Series) -> Amount:
+        return total(own for own in self.exhibits if (own.group, own.id) == (work.group, work.id))
+
+    @cached_property
+    def _exhibited(self) -> dict[str, str]:
+        """For the anchor of each span that has an exhibit on the page, that of the exhibit."""
+        shown = [own for own in self.exhibits if own.group == "target"][: self.most_exhibits]
+        return {
+            span["anchor"]: own.anchor
+            for own in reversed(shown)
+            for span in self._spans_of[own.group, own.id]
+            if own.anchor and overlap(span["range"], own.excerpt.part)
+        }
+
+    @cached_property
     def _carded(self) -> list[Json]:
-        longest = sorted(self._spans, key=lambda span: (span["group"] != "target", -span["tokens"]))[:_MOST_SPANS]
-        return [span for span in self._spans if any(span is other for other in longest)]
+        others = [span for span in self._spans if span["anchor"] not in self._exhibited]
+        return sorted(others, key=lambda span: (span["group"] != "target", span["start"] - span["end"]))[:_MOST_SPANS]
 
     def details(self) -> Iterator[str]:
-        targets = [work for work in self._scored if work.group == "target"]
-        kinds = pd.Series([span["kind"] for span in self._spans if span["group"] == "target"]).value_counts()
-        if len(kinds):
-            counted = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
-            yield f"It found {plural(int(kinds.sum()), 'span')}: {counted}."
-        longest = max(targets, key=lambda work: work.longest_tokens)
-        where = f", in {longest.id}" if len(targets) > 1 else ""
-        yield f"The longest greedy run is {plural(int(longest.longest_tokens), 'token')}{where}."
+        if kinds := [span["kind"] for span in self._spans if span["group"] == "target"]:
+            yield _spans_in_words(kinds)
+        top = next(work for work in self._scored if work.group == "target")
+        if top.score and (others := " and ".join(_other_shares(top))):
+            yield f"The share of {top.id} is {percent(top.score)} when asked in the best way, {others}."
         if controls := [work.score for work in self._scored if work.group == "control"]:
-            yield f"Among {plural(len(controls), 'unseen work')}, the greatest share is {percent(max(controls))}."
+            unseen = f"{plural(len(controls), 'work')} that the model never saw (the controls)"
+            yield f"Among {unseen}, the greatest share is {percent(max(controls))}."
 
     def standing_out(self) -> Iterator[str]:
         return iter(())
@@ -164,7 +254,8 @@ class WorksView(View):
                 yield f"{work.id} was not scanned: {work.reason}."
             elif pd.notna(work.score):
                 yield from self._shortened(work)
-        yield from _doubts(self._scored, "reference" in self.manifest.models)
+        tries_typesetting = self._settings.get("registered_as", self.name) == "scan" and "share_as_typed" in self.items
+        yield from _doubts(self._scored, "reference" in self.manifest.models, tries_typesetting)
         if len(self._scored) > _MOST_STRIPS:
             yield f"The map shows {_MOST_STRIPS} of {len(self._scored):,} works; the table below has all."
 
@@ -172,28 +263,34 @@ class WorksView(View):
         found = self.evidence[work.group, work.id]
         context, window = (found[name] or self._settings[name] for name in ("context", "window"))
         if context + window < self._settings["context"] + self._settings["window"]:
-            yield f"{work.id} is short, so its window is {window} tokens after {context} of context."
+            yield f"{work.id} is short, so the model was to write {window} tokens of it after {context}."
+
+    def _strip(self, work: pd.Series, title: str = "") -> Strip:
+        what = "of the places came back" if pd.notna(work.low) else "could be drawn out"
+        note = f"{self._written(work)} written verbatim · {_share(work)} {what}"
+        return Strip(title or _title(work), note, self.evidence[work.group, work.id])
 
     def plot(self, views: Sequence[View]) -> Figure:
-        return heat_map([_strip(work, self) for work in self._scored[:_MOST_STRIPS]], self._settings.get("threshold"))
+        return heat_map(list(map(self._strip, self._scored[:_MOST_STRIPS])), self._settings.get("threshold"))
 
     def links(self) -> list[Link]:
-        drawn = self._scored[:_MOST_STRIPS]
-        strips, rows = [_strip(w, self) for w in drawn], {(work.group, work.id): at for at, work in enumerate(drawn)}
+        drawn, anchors = self._scored[:_MOST_STRIPS], self._exhibited | {s["anchor"]: s["anchor"] for s in self._carded}
+        strips = list(map(self._strip, drawn))
         return [
-            link_to(span["anchor"], f"{span['id']}, line {span['line']:,}", strips, row, span["range"])
-            for span in self._carded
-            if (row := rows.get((span["group"], span["id"]))) is not None
+            link_to(anchors[span["anchor"]], f"{work.id}, {_place(span)}", strips, row, span["range"])
+            for row, work in enumerate(drawn)
+            for span in self._spans_of[work.group, work.id]
+            if span["anchor"] in anchors
         ]
 
     def sections(self, with_text: bool) -> Iterator[Section]:
-        yield _works_section(self._works)
+        yield _works_section([(work, self._written(work)) for work in self._works])
 
     def cards(self, views: Sequence[View]) -> dict[str, list[Card]]:
-        title = "The spans, with differences marked"
-        title += f": the longest {_MOST_SPANS}; spans.csv has all" if len(self._spans) > _MOST_SPANS else ""
+        title = f"{'Other stretches' if self._exhibited else 'Stretches'} that the model may know, longest first"
+        is_cut = len(self._spans) > len(self._exhibited) + len(self._carded)
         cards = [_span_card(span, self.evidence[span["group"], span["id"]]) for span in self._carded]
-        return {title: cards} if cards else {}
+        return {title + ("; spans.csv has all" if is_cut else ""): cards} if cards else {}
 
     def tables(self) -> dict[str, pd.DataFrame]:
         spans = pd.DataFrame(self._spans, columns=_COLUMNS)
@@ -217,12 +314,13 @@ def _both_shares(pairs: _Pairs, names: Sequence[str]) -> str:
     return f"Of {yours}, {shares[0]} is extractable from {names[0]}, and {shares[1]} from {names[1]}."
 
 
-def _work_by_work(pairs: _Pairs, names: Sequence[str]) -> Section:
+def _work_by_work(pairs: _Pairs, names: Sequence[str], first: WorksView, second: WorksView) -> Section:
     rows = []
     for before, after in pairs:
         shares = (f"{_share(work)}, {work.verdict}" for work in (before, after))
-        rows.append([_title(before), *shares, f"{before.longest_tokens:,.0f} → {after.longest_tokens:,.0f}"])
-    return Section("Work by work", "Each work’s share and verdict.", ["Work", *names, "Longest greedy run"], rows)
+        rows.append([_title(before), *shares, f"{first._written(before)} → {second._written(after)}"])
+    about = "The share of each work that repeated tries could draw out (the extractable share), and its verdict."
+    return Section("Work by work", about, ["Work", *names, "Written verbatim"], rows)
 
 # %% ../../../nbs/lib/report/views/works.ipynb #d1d2c79d
 def _side_by_side(first: WorksView, second: WorksView) -> tuple[str, Figure, Section]:
@@ -235,9 +333,9 @@ def _side_by_side(first: WorksView, second: WorksView) -> tuple[str, Figure, Sec
     elif names[0] == names[1]:
         names = [f"the “{view.name}” run" for view in (first, second)]
     strips = [
-        _strip(work, view, f"{work.id} · {name}")
+        view._strip(work, f"{work.id} · {name}")
         for pair in pairs[: _MOST_STRIPS // 2]
         for view, work, name in zip((first, second), pair, names, strict=True)
     ]
     threshold = first._settings.get("threshold") or second._settings.get("threshold")
-    return _both_shares(pairs, names), heat_map(strips, threshold), _work_by_work(pairs, names)
+    return _both_shares(pairs, names), heat_map(strips, threshold), _work_by_work(pairs, names, first, second)
