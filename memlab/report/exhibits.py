@@ -8,6 +8,7 @@ __all__ = ['TYPESET', 'Exhibit', 'total', 'shown_prompt', 'shortened_prompt', 'e
 
 # %% ../../nbs/lib/report/exhibits.ipynb #68dc3127
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby
@@ -49,6 +50,7 @@ def total(exhibits: Iterable[Exhibit]) -> Amount:
 
 # %% ../../nbs/lib/report/exhibits.ipynb #5d0e337f
 _AROUND = 120  # characters
+_WRAP = re.compile(r"(?<=[^\n]{55}[\w,)])\n[ \t]*(?=\S)")  # a full line that ends in mid-sentence
 
 
 def _runs(excerpt: Excerpt, side: str) -> Iterator[Range]:
@@ -62,7 +64,8 @@ def _quoted(excerpt: Excerpt, side: str) -> Markup:
     """`side` is "original" or "output"."""
     text, runs = excerpt.recital[side], list(_runs(excerpt, side))
     start, end = max(runs[0][0] - _AROUND, 0), runs[-1][1] + _AROUND
-    shown = marked(text[start:end], [(first - start, last - start) for first, last in runs])
+    padded = _WRAP.sub(lambda gap: " ".ljust(len(gap[0]), "\0"), text)  # so that the marks keep their places
+    shown = marked(padded[start:end], [(first - start, last - start) for first, last in runs]).replace("\0", "")
     return ("…" if start else "") + shown.strip() + ("…" if end < len(text) else "")
 
 # %% ../../nbs/lib/report/exhibits.ipynb #62c9b6c7

@@ -49,8 +49,8 @@ def top_of_page(views: Sequence[View], summary: Json) -> Page:
 
 # %% ../../nbs/lib/report/layout.ipynb #542265c0
 _MARKED = (
-    "Marked words stand in both texts, in the same order, and were not in the prompt. "
-    "Spacing and punctuation are not compared."
+    "The marked words are those that count: they stand in both texts, in the same order, and not in the prompt. "
+    "Spacing and punctuation are not compared, and a first or last word that may be cut short is left out."
 )
 
 

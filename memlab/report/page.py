@@ -114,12 +114,14 @@ _STYLE = """<style>
 .memlab .figure img { display: block; width: 100% }
 .memlab .figure a { position: absolute; min-width: 6px }
 .memlab .figure a:hover, .memlab .figure a:focus, .memlab details:target { outline: 2px solid #1b1f24 }
+.memlab .on-a-phone { display: none }
 {% include "phone and paper" %}
 </style>"""
 
 # %% ../../nbs/lib/report/page.ipynb #a8152532
 _PHONE_AND_PAPER = """@media screen and (max-width: 34rem) {
   .memlab h1 { font-size: 1.25em }
+  .memlab .on-a-phone { display: block }
   .memlab table { font-size: .82em }
   .memlab th, .memlab td { padding: .3rem .25rem }
   .memlab .scroll:has(.figure) { margin: 0 -.8rem }
@@ -136,6 +138,7 @@ _PHONE_AND_PAPER = """@media screen and (max-width: 34rem) {
   .memlab { font-size: 12px; max-width: none; padding: 0; print-color-adjust: exact }
   .memlab details::details-content { content-visibility: visible }
   .memlab summary { list-style: none }
+  .memlab pre { font-size: 9px; line-height: 1.35 }
   .memlab mark { text-decoration: underline; text-decoration-thickness: .5px }
   .memlab .scroll { overflow: visible }
   .memlab .figure { max-width: calc(var(--inches) * 80px) }
@@ -157,7 +160,9 @@ _PARTS = """
 <div class="figure" style="--inches: {{ plot.get_figwidth() }}"><img alt="{{ alt }}" src="{{ plot | data_url }}">
 {% for link in links %}<a href="#{{ link.anchor }}" title="{{ link.title }}" aria-label="{{ link.title }}" style="
 {%- for side in ("left", "top", "width", "height") %}{{ side }}:{{ "%.2f" % (100 * link[side]) }}%;{% endfor %}"></a>
-{% endfor %}</div></div>{% endmacro %}
+{% endfor %}</div></div>
+{% if plot.get_figwidth() > 7 %}<p class="quiet on-a-phone">The figure goes on to the right.</p>{% endif %}
+{% endmacro %}
 
 {% macro card(own, is_open) %}<details{{ " open" if own.texts and is_open }}
 {%- if own.anchor %} id="{{ own.anchor }}"{% endif %}>
@@ -183,7 +188,7 @@ _TOP = """{% import "parts" as parts %}
 <p class="quiet about">{{ page.about_exhibits }}</p>
 {{ parts.card(page.exhibits[0], true) }}
 <h2>All that was tested</h2>{% endif %}
-<p>{{ page.details | join(" ") }} {{ page.coverage }}</p>
+<p class="about">{{ page.details | join(" ") }} {{ page.coverage }}</p>
 {{ parts.figure(page.plot, "Plot of the scores. " ~ page.details | join(" "), page.links) }}
 <p class="quiet">{{ page.how }}</p>
 {% if page.cautions %}<ul class="cautions">{% for caution in page.cautions %}<li>{{ caution }}</li>{% endfor %}</ul>
@@ -217,7 +222,7 @@ _WHOLE = """{% import "parts" as parts %}<!doctype html>
 {% for card in cards %}{{ parts.card(card, loop.first and not page.exhibits) }}
 {% endfor %}{% endfor %}
 <h2>How this run was made</h2>
-<table style="overflow-wrap: anywhere">{% for name, value in page.provenance %}
+<table style="overflow-wrap: anywhere; break-inside: avoid">{% for name, value in page.provenance %}
 <tr><th style="white-space: nowrap">{{ name }}</th><td>{{ value }}</td></tr>{% endfor %}</table>
 </div>
 </body>
@@ -259,7 +264,7 @@ def provenance(manifest: Manifest, summary: Json, with_text: bool = True) -> Ite
     settings = manifest.settings
     yield from _evidence(manifest.evidence, with_text)
     for role, name in manifest.models.items():
-        yield role, f"{name}: {listed(settings['models'][role], with_text)}"
+        yield "model" if role == "victim" else role, f"{name}: {listed(settings['models'][role], with_text)}"
     yield from ((name, listed(method, with_text)) for name, method in settings["methods"].items())
     yield "rules", listed({name: method["rule"] for name, method in summary["methods"].items()})
     yield "run", listed({name: value for name, value in settings.items() if not isinstance(value, dict)}, with_text)

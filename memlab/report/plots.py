@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from matplotlib.ticker import Formatter
 
 # %% auto #0
-__all__ = ['COLOURS', 'NARROW', 'SERIES', 'Bar', 'as_png', 'as_data_url', 'blank_figure', 'new_figure', 'literal', 'as_percent',
-           'Series', 'score_plot', 'bar_plot', 'short', 'trend_plot']
+__all__ = ['COLOURS', 'NARROW', 'SERIES', 'Bar', 'as_png', 'as_data_url', 'blank_figure', 'new_figure', 'report_figure',
+           'literal', 'as_percent', 'Series', 'score_plot', 'bar_plot', 'short', 'trend_plot']
 
 # %% ../../nbs/lib/report/plots.ipynb #8033be7e
 COLOURS = {"target": "#D55E00", "control": "#0072B2", "floor": "#8A8F98", "written": "#9B1230", "likely": "#7B5CC4"}
@@ -65,6 +65,11 @@ def new_figure(
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
     return figure, panels
+
+
+def report_figure(height: float, columns: int = 1, rows: int = 1, **grid: Any) -> tuple[Figure, list[Axes]]:
+    """A new figure that fits a phone's screen, or whose first panel does."""
+    return new_figure(height, columns, rows, NARROW if columns == 1 else 9, **grid)
 
 # %% ../../nbs/lib/report/plots.ipynb #a6dc367f
 def literal(text: str) -> str:
@@ -130,7 +135,7 @@ def score_plot(methods: Sequence[Series]) -> Figure:
     statistics = list(dict.fromkeys(series.statistic for series, _ in rows)) or [methods[0].statistic]
     parts = [[row for row in rows if row[0].statistic == statistic] for statistic in statistics]
     height, ratios = 0.4 + 0.6 * len(parts) + 0.5 * max(len(rows), 1), [max(len(part), 1) for part in parts]
-    figure, panels = new_figure(height, rows=len(parts), width=NARROW, height_ratios=ratios)
+    figure, panels = report_figure(height, rows=len(parts), height_ratios=ratios)
     keys: dict[str, Artist] = {}
     for panel, part, statistic in zip(panels, parts, statistics, strict=True):
         _dots(panel, part, statistic)
@@ -146,7 +151,7 @@ Bar = tuple[str, str, Json]  # a label, a key of COLOURS, and an estimate
 
 def bar_plot(bars: Sequence[Bar], title: str, is_share: bool = True) -> Figure:
     """Means with their intervals."""
-    figure, [panel] = new_figure(0.8 + 0.38 * max(len(bars), 1), width=NARROW)
+    figure, [panel] = report_figure(0.8 + 0.38 * max(len(bars), 1))
     for height, (_, colour, estimate) in enumerate(bars):
         panel.barh(height, estimate["value"], 0.7, color=COLOURS[colour], alpha=0.8)
         _interval(panel, estimate, height, None)
@@ -223,7 +228,7 @@ def _draw_legend(figure: Figure, points: pd.DataFrame) -> None:
     groups = [group for group in ("target", "control") if group in set(points.group)]
     keys += [(f"{group}s", _style(group, colours[group], "o", is_joined)) for group in groups]
     handles, labels = [Line2D([], [], **style) for _, style in keys], [literal(label) for label, _ in keys]
-    columns = max(min(6, 90 // (6 + max(map(len, labels)))), 1)
+    columns = max(min(6, int(10 * figure.get_figwidth()) // (6 + max(map(len, labels)))), 1)
     figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
 
 # %% ../../nbs/lib/report/plots.ipynb #f227cb64
@@ -242,7 +247,7 @@ def _label_measure(panels: Sequence[Axes], points: pd.DataFrame, measure: Measur
 def trend_plot(points: pd.DataFrame, measures: Sequence[Measure], title: str) -> Figure:
     """`points` has the columns x, series, measure (its label), group, score, low and high. A measure has a row."""
     width, looks, places = 1 + ("gap" in set(points.group)), _looks(points), _places(points.x)
-    figure, panels = new_figure(0.5 + 3 * len(measures), width, len(measures), gridspec_kw={"wspace": 0.06})
+    figure, panels = report_figure(0.5 + 3 * len(measures), width, len(measures), gridspec_kw={"wspace": 0.06})
     step = min(0.03, 0.1 / len(looks))
     shifts = {name: step * (at - (len(looks) - 1) / 2) for at, name in enumerate(looks)}
     points = points.assign(place=points.x.map(places) + points.series.map(shifts))

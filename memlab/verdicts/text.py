@@ -32,7 +32,8 @@ def _recited(scored: pd.DataFrame) -> Verdict | None:
     if not (found := extracted.get("target", 0)):
         return None
     controls = int(total.get("control", 0))
-    beside = f", and from {extracted.get('control', 0) or 'none'} of {plural(controls, 'control')}" if controls else ""
+    unseen = f"{plural(controls, 'control')} (text that it never saw)"
+    beside = f", and from {extracted.get('control', 0) or 'none'} of {unseen}" if controls else ""
     yours, rows = plural(int(total["target"]), "document"), recited[recited.group == "target"]
     is_exact = "verbatim_tokens" not in rows or ((rows.verbatim_tokens >= 50) | (rows.mem == 1)).all()
     how = "word for word" if is_exact else "word for word, or nearly,"

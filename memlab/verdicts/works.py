@@ -53,7 +53,7 @@ def _corrected(p_values: np.ndarray, groups: pd.Series) -> np.ndarray:
 def _amount(work: pd.Series) -> str:
     if pd.notna(work.low):
         return f"about {percent(work.score)} of it ({percent(work.low, '')} to {percent(work.high, '')}) comes back"
-    exact = f"{percent(work.score)} of it could be drawn out by repeated tries (it is “extractable”)"
+    exact = f"repeated tries with short prompts could draw out {percent(work.score)} of it (the “extractable” share)"
     if not work.near_verbatim_share:
         return exact if work.score else "it did so only when it was given a longer stretch of the text before"
     near = f"{percent(work.near_verbatim_share)} of it came back nearly word for word"

@@ -14,7 +14,7 @@ import pandas as pd
 from ...core.attempts import Json
 from ...core.wording import percent, with_interval
 from ..page import Card, Section
-from ..plots import COLOURS, Bar, new_figure
+from ..plots import COLOURS, Bar, report_figure
 from .table import TableView
 from .view import item_facts
 
@@ -30,7 +30,7 @@ _FAKES = {"synthetic": "synthetic fakes", "absent": "absent real items", "shuffl
 
 def _pca_plot(probes: Json, note: str = "") -> Figure:
     """The training statements on the first two principal components of Yes minus No."""
-    figure, panels = new_figure(3.2, len(probes))
+    figure, panels = report_figure(3.2, len(probes))
     for panel, (kind, probe) in zip(panels, probes.items(), strict=True):
         real, fake = np.split(np.array(probe["pca"]), 2)
         for points, label, group, marker in ((real, "real row", "target", "o"), (fake, "fake", "control", "^")):

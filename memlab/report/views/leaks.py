@@ -19,7 +19,7 @@ from ...data.values.finding import KINDS, mask, masked
 from ...data.values.stock_wording import WORD
 from ..exhibits import shown_prompt
 from ..page import Card, Section
-from ..plots import COLOURS, as_percent, literal, new_figure
+from ..plots import COLOURS, as_percent, literal, report_figure
 from .view import View
 from ...verdicts.rule import is_finding
 from ...verdicts.statistics import rate_interval
@@ -194,7 +194,7 @@ class LeaksView(View):
     def plot(self, views: Sequence[View]) -> Figure:
         counts, is_ranked = pd.DataFrame(self.summary["by_times_seen"]), self.scored.exposure.notna().any()
         has_curve = (counts.times_seen > 0).sum() > 1 or not is_ranked
-        figure, panels = new_figure(max(2.6, 1 + 0.5 * self.scored.kind.nunique()), int(is_ranked) + int(has_curve))
+        figure, panels = report_figure(max(2.6, 1 + 0.5 * self.scored.kind.nunique()), int(is_ranked) + int(has_curve))
         if is_ranked:
             draw_exposures(panels[0], self.scored)
         if has_curve:

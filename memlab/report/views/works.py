@@ -137,17 +137,17 @@ def _doubts(scored: Sequence[pd.Series], has_reference: bool, tries_typesetting:
 
 # %% ../../../nbs/lib/report/views/works.ipynb #e688fc16
 _KINDS = {
-    "extracted": "wrote at the first try",
-    "near-verbatim": "wrote with small differences",
-    "sampled": "wrote after several tries",
-    "extractable": "did not write, but would if it were tried often enough",
+    "extracted": "wrote text from {} at the first try",
+    "near-verbatim": "wrote {} with small differences",
+    "sampled": "wrote text from {} by sampling",
+    "extractable": "did not write {}, but would if it were tried often enough",
 }
 
 
 def _spans_in_words(kinds: Sequence[str]) -> str:
-    counts = ", ".join(f"{kinds.count(kind):,} that it {said}" for kind, said in _KINDS.items() if kind in kinds)
+    counts = "; it ".join(said.format(f"{kinds.count(kind):,}") for kind, said in _KINDS.items() if kind in kinds)
     stretches = "1 stretch" if len(kinds) == 1 else f"{len(kinds):,} stretches"
-    return f"The scan found {stretches} of text that the model may know, in whole or in part: {counts}."
+    return f"The scan found {stretches} that the model may know. It {counts}."
 
 
 def _how_scanned(settings: Json) -> str:
@@ -238,6 +238,8 @@ class WorksView(View):
     def details(self) -> Iterator[str]:
         if kinds := [span["kind"] for span in self._spans if span["group"] == "target"]:
             yield _spans_in_words(kinds)
+        if any(own.group == "target" and own.excerpt.recital.get("long_context") for own in self.exhibits):
+            yield "Some passages took a long prompt. Their words count, but they add nothing to the share."
         top = next(work for work in self._scored if work.group == "target")
         if top.score and (others := " and ".join(_other_shares(top))):
             yield f"The share of {top.id} is {percent(top.score)} when asked in the best way, {others}."
