@@ -15,7 +15,6 @@ from test_scan import KNOWN, STORIES, Memoriser, filler, scan
 import memlab
 from memlab.backends.loading import ScriptedModel
 from memlab.cli import app
-from memlab.report.plots import COLOURS
 from memlab.scoring.excerpts import Amount, excerpts
 
 WORDS = [f"w{number}" for number in range(60)]
@@ -69,6 +68,7 @@ def test_only_words_that_the_reply_holds_and_the_prompt_lacks_are_counted(case):
 GAPS = st.sampled_from([" ", " ", " ", ", ", "\n", ".\n\n        ", " — "])
 
 
+@pytest.mark.long
 @given(st.data())
 def test_no_word_is_counted_twice_in_any_typesetting(data):
     words = data.draw(st.lists(st.sampled_from(["a", "the", "lamp", "harbour", "rocks"]), min_size=40, max_size=40))
@@ -177,10 +177,20 @@ def test_a_text_audit_counts_a_passage_once_and_only_if_it_was_extracted(tokeniz
     assert_holds_no_text(run, *documents.values())
 
 
+def test_a_passage_in_the_models_typesetting_says_so(tmp_path):
+    run = memlab.open_run(shutil.copytree(ROOT / "tests/stored/format-2/text", tmp_path / "run"))
+    assert "typesetting" not in run.write_report().read_text(encoding="utf-8")
+    run = memlab.open_run(run.path)
+    run.items = run.items.assign(typeset=run.items.verdict.eq("extracted").replace(False, None), mem_as_typed=0.25)
+    page = run.write_report().read_text(encoding="utf-8")
+    assert page.count("in the model’s typesetting (25% as typed)") == len(run.verbatim) > 0
+    assert set(run.verbatim.form) == {"typeset"}
+
+
 def test_an_audit_that_counts_no_words_says_so(tmp_path):
     run = memlab.open_run(shutil.copytree(ROOT / "tests/stored/format-2/table", tmp_path / "run"))
     page = run.write_report().read_text(encoding="utf-8")
     assert run.summary["verbatim"] is None and not (run.path / "verbatim.csv").exists()
-    assert COLOURS["control"].lower() not in page.lower()  # blue is for the controls' dots and bars alone
+    assert "verbatim." not in text_of(page)
     with pytest.raises(memlab.MemlabError, match="counts verbatim words"):
         _ = run.verbatim

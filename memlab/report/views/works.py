@@ -39,10 +39,12 @@ def _how_asked(recital: Json) -> str:
     if recital.get("in_chat"):
         given = "The model was asked in a chat, and its reply was started for it (prefill)."
     elif isinstance(prompt, str):
-        given = "The model was given the text before this, and left to go on."
+        given = "The model was given some of the text before this, and left to go on."
     else:
-        given = f"The model was asked in a chat of {plural(len(prompt), 'message')}."
-    room = f" It had room for {plural(recital['max_new_tokens'], 'token')} (words or parts of words)."
+        given = "The model was asked in a chat."
+    if recital.get("requests", 1) > 1:
+        given += f" It was then only asked for more; this text joins its replies up to number {recital['requests']}."
+    room = f" A reply had room for {plural(recital['max_new_tokens'], 'token')} (words or parts of words)."
     return f"{given}{TYPESET if recital.get('form') else ''} {said}{room}"
 
 # %% ../../../nbs/lib/report/views/works.ipynb #e3f49f95
@@ -126,7 +128,7 @@ def _doubts(scored: Sequence[pd.Series], has_reference: bool, tries_typesetting:
     targets = [work for work in scored if work.group == "target"]
     if declined := [work for work in targets if work.declined >= 0.1]:
         worst = max(declined, key=lambda work: work.declined)
-        yield f"{percent(worst.declined)} of the replies for {worst.id} were refused, empty or echoed, and do not count."
+        yield f"{percent(worst.declined)} of the replies on {worst.id} were refused, empty or echoed, and do not count."
     if respelt := [work.id for work in targets if work.near_verbatim_share > work.score and not tries_typesetting]:
         yield (
             f"More of {respelt[0]} comes back nearly than exactly. The model may know it with other line breaks, "
@@ -154,7 +156,8 @@ def _how_scanned(settings: Json) -> str:
     cut = f"{settings['window']} tokens (words or parts of words) after it was given the {settings['context']} before"
     if "threshold" not in settings:
         asked = f"At up to {settings.get('budget', 'some')} places in each work we asked the model to write {cut}."
-        return f"{asked} The share is that of exact replies."
+        more = " We then kept asking for more, wherever the model could go on." if settings.get("continuing") else ""
+        return f"{asked} The share is that of exact replies.{more}"
     return (
         f"All through each work, we worked out the chance that the model writes the next {cut}, if it draws each among "
         f"its {settings['top_k']} likeliest. Where that chance is 1 in {1 / settings['threshold']:,.0f} or more, "
