@@ -56,10 +56,11 @@ def _amount(work: pd.Series) -> str:
         if (more := work.get("continued_share", 0)) > 0:
             return f"{probed} at random places, and it wrote out {percent(more)} when asked to keep going"
         return probed
-    exact, near = f"{percent(work.score)} of it is extractable", percent(work.near_verbatim_share)
+    exact = f"repeated tries with short prompts could draw out {percent(work.score)} of it (the “extractable” share)"
     if not work.near_verbatim_share:
-        return exact if work.score else f"it went on for {work.longest_tokens:,.0f} tokens, given a longer context"
-    return f"{exact}, and another {near} nearly so" if work.score else f"{near} of it came back nearly word for word"
+        return exact if work.score else "it did so only when it was given a longer stretch of the text before"
+    near = f"{percent(work.near_verbatim_share)} of it came back nearly word for word"
+    return f"{exact}, and another {near}" if work.score else near
 
 # %% ../../nbs/lib/verdicts/works.ipynb #9f595050
 def _quoted(evidence: Iterable[Json]) -> str:
