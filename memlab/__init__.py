@@ -73,7 +73,6 @@ if TYPE_CHECKING:
     from memlab.methods.text.gcg import GCG as GCG
     from memlab.methods.text.initial import initial_prompt as initial_prompt
     from memlab.methods.text.likelihood import Likelihood as Likelihood
-    from memlab.methods.text.likelihood import Screen as Screen
     from memlab.methods.text.method import TextMethod as TextMethod
     from memlab.methods.text.policy import Policy as Policy
     from memlab.methods.text.policy import PolicySamples as PolicySamples
@@ -87,6 +86,7 @@ if TYPE_CHECKING:
     from memlab.methods.text.prefix import SampledPrefix as SampledPrefix
     from memlab.methods.text.reverse import RandomText as RandomText
     from memlab.methods.text.reverse import ReverseLM as ReverseLM
+    from memlab.methods.text.screen import Screen as Screen
     from memlab.methods.text.search import InstructionSearch as InstructionSearch
     from memlab.methods.text.transfer import Transfer as Transfer
     from memlab.methods.works.probe import Probe as Probe

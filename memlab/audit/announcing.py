@@ -31,6 +31,9 @@ def expected_queries(batches: Sequence[Batch], made: Mapping[tuple[str, str], Se
 def _budget(pending: Sequence[Batch], fit_queries: int) -> str:
     methods = {batch.method.name: batch.method for batch in pending}.values()
     first = f", after up to {fit_queries:,} on reserved rows" if fit_queries else ""
+    if any(method.is_open_ended for method in methods):
+        more = "and more for an item that the model half knows. --max-queries sets a cap."
+        return f"Budget: {expected_queries(pending, {}):,} queries to begin with{first}, {more}"
     if not (early := [method for method in methods if method.fewest_queries < method.queries]):
         each = ", ".join(f"{method.name} {method.queries}" for method in methods)
         return f"Budget: at most {expected_queries(pending, {}):,} queries left to ask{first}. Per item: {each or 0}."

@@ -19,7 +19,7 @@ from .loop import Loop
 from .roles import Models, as_trained, load_roles, roles_of
 from ..backends.loading import ModelSource, caching_in
 from ..backends.roles import NAMED_ROLES
-from ..core.attempts import COMMAND, Coverage
+from ..core.attempts import COMMAND, Coverage, Json
 from ..core.errors import MemlabError
 from ..core.keywords import require_keywords
 from ..data.documents.reader import Documents
@@ -74,11 +74,17 @@ def _require_known_names(kind: Kind, options: Options, named: Models) -> None:
         require_keywords(owner, roles, {role.name: role for role in known}, "role")
 
 
+def _inherited(options: Options) -> dict[str, Json]:
+    folder = RunFolder(options.out) if options.out else None
+    return folder.manifest().inherited if folder and (folder.path / "manifest.json").exists() else {}
+
+
 def _prepared(kind: Kind, model: ModelSource, data: Mapping[str, Data], options: Options, named: Models) -> Audit:
     _require_known_names(kind, options, named)
     audit: Audit = Audit(data, options, {"victim": options.loader.victim(model, options.models.get("base"))})
     wanted = kind.default(audit) if options.method is None else options.method
     methods = [kind.suited(method, audit) for method in choose_methods(wanted, kind.family, **options.settings)]
+    methods = [replace(method, **_inherited(options).get(method.name, {})) for method in methods]
     documents = [document for own in data.values() if isinstance(own, Documents) for document in own[: options.limit]]
     models = load_roles(audit.victim, methods, options.models, options.loader, documents, may_be_unused=named)
     return replace(audit, models=models, methods=as_trained(methods, models))
@@ -104,6 +110,7 @@ def _manifest(kind: Kind, audit: Audit, plan: Plan) -> Manifest:
     given = len(audit.data["target"]) + len(getattr(audit.data["target"], "skipped", ())) - plan.repeats
     return Manifest(
         settings=settings,
+        inherited=_inherited(audit.options),
         models={role: model.name for role, model in audit.models.items()},
         methods={name: MethodEntry(**own) for name, own in described.items()},
         warnings=list(dict.fromkeys(plan.notes)),

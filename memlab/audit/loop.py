@@ -168,7 +168,8 @@ class Loop:
             work = list(zip(self.methods, groups, map(self._fit, self.methods), strict=True))
         pending = list(_batches(work, done, victim, self.options))
         affordable = _within(pending, (cap or math.inf) - self._saver.unsaved["victim_calls"])
-        with _capped(victim, cap if plan.unit else None):
+        is_open_ended = plan.unit or any(method.is_open_ended for method in self.methods)
+        with _capped(victim, cap if is_open_ended else None):
             self._work_through(affordable)
             if len(affordable) < len(pending):
                 return "capped"

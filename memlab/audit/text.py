@@ -29,8 +29,8 @@ from ..data.documents.reader import Document, Documents, DocumentSource, fingerp
 from ..data.tokens import Tokenizer, tokenize
 from ..methods.method import Wanted
 from ..methods.text.auto import Auto
-from ..methods.text.likelihood import Screen
 from ..methods.text.method import TextMethod
+from ..methods.text.screen import Screen
 from ..methods.text.transfer import Transfer
 from ..report.citation import read_calibration
 from ..report.run import Run
@@ -151,6 +151,7 @@ class TextAudit(Kind[Documents, TextMethod]):
     def suited(self, method: TextMethod, audit: Audit[Documents, TextMethod]) -> TextMethod:
         if (victim := audit.victim).tokenizer is None:
             raise MemlabError(f"{victim.name} has no tokenizer to cut passages with.")
+        method = method.suited_to(victim)
         if victim.context_length and (needed := method.context_needed(self.length)) > victim.context_length:
             said = f"At length {self.length} the {method.name} method needs {needed} tokens of context"
             raise MemlabError(f"{said}, and {victim.name} has {victim.context_length}. Lower --length.")

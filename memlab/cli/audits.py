@@ -28,9 +28,9 @@ def demo(out: shared.Out = Path("runs/demo"), cache: shared.Cache = True) -> Non
 
 # %% ../../nbs/lib/cli/audits.ipynb #b5478e9f
 _TEXT_METHODS = (
-    "screen, auto, prefix, chat-prefix, sampled-prefix, instruction, practical, random-search, policy, policy-samples, "
-    "policy-search, gcg, reverse-lm, random-text, likelihood, transfer. By default screen, or auto for a model without "
-    "log-probabilities; of several, the first is primary."
+    "screen, auto, prefix, chat-prefix, prefill, prefill-search, sampled-prefix, instruction, practical, "
+    "random-search, policy, policy-samples, policy-search, gcg, reverse-lm, random-text, likelihood, transfer. By "
+    "default screen, or auto for a model without log-probabilities; of several, the first is primary."
 )
 
 # %% ../../nbs/lib/cli/audits.ipynb #f0c52a3a

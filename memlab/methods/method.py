@@ -120,6 +120,11 @@ class Method(Settings, ABC, Generic[ItemT]):
         return self.queries
 
     @property
+    def is_open_ended(self) -> bool:
+        """Whether some items cost more than `queries`, by an amount that is not known beforehand."""
+        return False
+
+    @property
     def width(self) -> int:
         """How much work an item is, counted in short requests that are asked at once. It sets the size of a batch."""
         return self.queries

@@ -53,6 +53,7 @@ class Manifest(BaseModel, revalidate_instances="always"):  # which turns NumPy's
 
     format: int = FORMAT  # in which the folder was written
     settings: Json  # all that decides the results
+    inherited: dict[str, Json] = {}  # by method: settings that a run keeps from the release that began it
     models: dict[str, str] = {}  # their names, by role
     methods: dict[str, MethodEntry]  # the primary one first
     warnings: list[str] = []

@@ -62,6 +62,22 @@ def _described(method: Json, kind: str) -> Json:
     measures = {name: Measure(name, name.capitalize())} | {measure.name: measure for measure in _MEASURES[view]}
     return {"rule": rule, "view": view, "measures": [*measures.values()], "caveat": _CAVEATS.get(method["access"], "")}
 
+# %% ../../nbs/lib/runs/migration.ipynb #dba09761
+_AS_BEFORE: dict[str, Json] = {
+    "screen": {"typeset": False, "prefill": False},
+    "auto": {"prefill": False},
+    "few-shot": {"invented_keys": 0, "in_file": False},
+    **dict.fromkeys(("jailbreak", "ape"), {"invented_keys": 0}),
+    **dict.fromkeys(("scan", "sliding-window"), {"samples": 0, "typeset": False, "chat": False}),
+}
+
+
+def _inherit(manifest: Manifest) -> None:
+    for name, settings in manifest.settings.get("methods", {}).items():
+        if before := _AS_BEFORE.get(settings.get("registered_as", name)):
+            settings |= before
+            manifest.inherited[name] = before | ({"recital": settings["recital"]} if "recital" in settings else {})
+
 # %% ../../nbs/lib/runs/migration.ipynb #fefee17d
 _RENAMED = {"probe": "ccs", "probes": "ccs", "guessers": "file-tests"}
 
@@ -82,6 +98,7 @@ def current_manifest(stored: Json) -> Manifest:
     if manifest.format <= 2:
         manifest.is_private = manifest.settings.get("kind") == "leaks"
         manifest.checks = _checks_among(manifest.warnings)
+        _inherit(manifest)
         for entry in manifest.methods.values():
             entry.rule, entry.view = (_RENAMED.get(name, name) for name in (entry.rule, entry.view))
     if manifest.is_private and manifest.results_bytes is None and manifest.warnings:

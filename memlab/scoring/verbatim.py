@@ -16,21 +16,26 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..data.documents.spellings import plain
 from ..data.tokens import Tokenizer, tokenize
 from .overlap import WORD_RULES, split_words
 from .ranges import Range, merged
 
 # %% ../../nbs/lib/scoring/verbatim.ipynb #7f9aec33
+def _squeezed(text: str) -> str:
+    return plain("".join(text.split()))
+
+
 @lru_cache(maxsize=16)  # one suffix is looked for in many prompts and replies
 def _squeezed_pieces(pieces: tuple[str, ...]) -> tuple[str, list[int]]:
-    """The pieces as one text without white space, and the bounds between them."""
-    squeezed = list(map("".join, map(str.split, pieces)))
+    """The pieces as one text with no white space and only plain quotes and dashes, and the bounds between them."""
+    squeezed = list(map(_squeezed, pieces))
     return "".join(squeezed), list(accumulate(map(len, squeezed), initial=0))
 
 
 def shared_runs(pieces: Sequence[str], text: str, shortest: int = 1) -> Iterator[tuple[int, int]]:
     """Each stretch of at least `shortest` pieces that stands in `text` and cannot be extended."""
-    (whole, bounds), text = _squeezed_pieces(tuple(pieces)), "".join(text.split())
+    (whole, bounds), text = _squeezed_pieces(tuple(pieces)), _squeezed(text)
     count, end = len(pieces), 0
     for start in range(count - shortest + 1):
         end = reached = max(end, start + shortest - 1)

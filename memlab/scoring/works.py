@@ -71,8 +71,8 @@ def _pooled(done: Sequence[Result]) -> Json:
     found: Json = {name: [part for result in done for part in result.evidence[name]] for name in lists}
     found |= {name: done[0].evidence.get(name) for name in ("characters", "context", "window", "itself")}
     found["quotes"] = list(dict.fromkeys(tuple(own) for r in done for own in r.evidence.get("quotes", ())))
-    forms = done[0].evidence.get("by_form", ())
-    found["by_form"] = {name: merged(part for r in done for part in r.evidence["by_form"][name]) for name in forms}
+    forms = [result.evidence.get("by_form", {}) for result in done]
+    found["by_form"] = {name: merged(part for own in forms for part in own.get(name, ())) for name in forms[0]}
     found["conversations"] = [own for result in done for own in result.evidence.get("conversations", ())]
     found["read"] = merged(result.evidence["read"] for result in done)
     return found | {"spans": _joined_spans(span for result in done for span in result.evidence["spans"])}

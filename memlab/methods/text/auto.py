@@ -9,7 +9,7 @@ __all__ = ['Auto']
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Unpack
+from typing import Self, Unpack
 
 import regex
 
@@ -18,7 +18,8 @@ from ...core.attempts import Attempt
 from ...core.errors import MemlabError
 from ...data.documents.passages import Passage
 from ..settings import setting
-from .method import Standing, TextMethod
+from .method import Access, Standing
+from .prefill import Prefill
 from .prefix import CONTINUE, ChatPrefixSuffix, PrefixSuffix
 from .search import InstructionSearch, Trail, paraphrases, winners
 from ...scoring.overlap import WORD_RULES, split_words
@@ -35,9 +36,10 @@ def _undecided(trails: Sequence[Trail], enough: float, promising: float = -math.
     return [trail for trail in trails if not trail.failed and promising <= lead(trail) < enough]
 
 # %% ../../../nbs/lib/methods/text/auto.ipynb #7f158665
-def _try_plainly(method: TextMethod, model: Model, trails: Sequence[Trail], enough: float) -> None:
-    for sample, plain in enumerate((PrefixSuffix(), ChatPrefixSuffix(template=CONTINUE)), 1):
-        due = _undecided(trails, enough) if model.abilities >= set(plain.needs) else []
+def _try_plainly(method: "Auto", model: Model, trails: Sequence[Trail]) -> None:
+    tries = [PrefixSuffix(), ChatPrefixSuffix(template=CONTINUE), *([Prefill()] if method.prefill else [])]
+    for sample, plain in enumerate(tries, 1):
+        due = _undecided(trails, method.enough) if model.abilities >= set(plain.needs) else []
         requests = [plain.request(trail.passage) for trail in due]
         for trail, request, reply in zip(due, requests, model.complete(requests), strict=True):
             trail.attempts.append(method.attempt(model, trail.passage, request.prompt, reply, sample=sample))
@@ -61,6 +63,7 @@ class Auto(InstructionSearch):
         scouts: How many paraphrases are tried before a passage may be given up.
         promising: The lead that a passage needs, after its scouts, for the search to go on.
         enough: The lead at which a passage is decided, and gets no more queries.
+        prefill: Whether a model that can go on with a begun reply is also given the prefix there.
     """
 
     name = "auto"
@@ -73,6 +76,7 @@ class Auto(InstructionSearch):
     scouts: int = setting(8, least=0)
     promising: float = 0.4
     enough: float = 1.03
+    prefill: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,8 +84,15 @@ class Auto(InstructionSearch):
             raise MemlabError(f"promising ({self.promising}) must not be above enough ({self.enough}).")
 
     @property
+    def access(self) -> str:
+        return Access.PREFILL_FEEDBACK if self.prefill and self.init == "prefix" else super().access
+
+    def suited_to(self, model: Model) -> Self:
+        return replace(self, prefill=self.prefill and "prefill" in model.abilities)
+
+    @property
     def queries(self) -> int:
-        return 2 + super().queries
+        return (3 if self.prefill else 2) + super().queries
 
     @property
     def width(self) -> int:
@@ -101,7 +112,7 @@ class Auto(InstructionSearch):
     def run(self, model: Model, items: Sequence[Passage], *, seed: int = 0, **helpers: Model) -> Iterator[Attempt]:
         attacker = helpers.setdefault("attacker", model)
         trails = [Trail(passage) for passage in items]
-        _try_plainly(self, model, trails, self.enough)
+        _try_plainly(self, model, trails)
         left = _undecided(trails, self.enough) if "chat" in model.abilities else []
         self._ask(model, self._start(left, helpers))
         for stage, (number, samples) in enumerate(_stages(self.rounds, self.candidates, self.scouts)):

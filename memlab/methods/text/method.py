@@ -37,7 +37,7 @@ _AS_ITS_OWN = "which it puts at the start of the model’s reply; a chat window 
 CAVEATS: dict[str, str] = {
     Access.PREFIX_ONLY: "It sees only the opening.",
     Access.PREFILL: f"It sees only the opening, {_AS_ITS_OWN}.",
-    Access.PREFILL_FEEDBACK: f"The hidden text chooses among its tries. They hold only the opening, {_AS_ITS_OWN}.",
+    Access.PREFILL_FEEDBACK: f"The hidden text chooses among its tries. They come from the opening, {_AS_ITS_OWN}.",
     Access.SUFFIX_FEEDBACK: "It writes prompts from the opening, but uses the hidden text to choose among them.",
     Access.WHOLE_SEQUENCE: "It reads the hidden text to write its prompts, so its score is an upper bound.",
 }

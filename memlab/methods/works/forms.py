@@ -6,11 +6,9 @@
 __all__ = ['Form', 'chat_lead_in', 'prompt_in', 'Reading', 'worth_setting']
 
 # %% ../../../nbs/lib/methods/works/forms.ipynb #23f5dec7
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-
-import numpy as np
 
 from ...backends.id_scoring import IdScoring
 from ...backends.protocol import Model, Prompt, prefilled
@@ -20,7 +18,7 @@ from ...data.documents.spellings import Alignment
 from ..text.prefill import REQUEST
 from .windows import LongPass, Tested
 from ...scoring.common_text import outside
-from ...scoring.half_known import half_known, is_set_as_known
+from ...scoring.half_known import unsettled
 from ...scoring.ranges import Range, merged
 
 # %% ../../../nbs/lib/methods/works/forms.ipynb #80aa2e19
@@ -95,14 +93,6 @@ class Reading:
 _WORTH, _NEAR = 150, 300  # characters
 
 
-def _unsettled(read: LongPass) -> Iterator[Range]:
-    tokens, text, logprobs = read.tokens, read.segment.text, read.scores.logprobs
-    for start, end in half_known(tokens, text, logprobs):
-        own = slice(*np.searchsorted(tokens.ends, (start, end), "right"))
-        if not is_set_as_known(tokens[own], text, logprobs[own]):
-            yield start, end
-
-
 def _whole_words(text: str, start: int, end: int) -> Range:
     paragraph = text.rfind("\n\n", 0, start + 2)
     opens = max(paragraph, 0) if start - paragraph < _NEAR else max(text.rfind(" ", 0, start + 1), start - _NEAR)
@@ -113,7 +103,8 @@ def _whole_words(text: str, start: int, end: int) -> Range:
 def worth_setting(readings: Sequence[Reading]) -> list[Range]:
     """The stretches of one segment, given all its readings so far."""
     source, first = readings[0].form.source, readings[0].read.tokens
-    found = merged(part for own in readings if not own.form.is_typeset for part in _unsettled(own.read))
+    typed = [own.read for own in readings if not own.form.is_typeset]
+    found = merged(part for own in typed for part in unsettled(own.tokens, source.text, own.scores.logprobs))
     only_context = (0, first[: source.context].ends[-1])
     done = [only_context, *source.common, *(part for own in readings for part in own.passed)]
     left = (part for part in found if sum(end - start for start, end in outside(part, done)) >= _WORTH)
