@@ -11,7 +11,7 @@ from test_scan import KNOWN, LICENSE, STORIES, Memoriser, filler, scan
 
 import memlab
 from memlab import MemlabError
-from memlab.backends.protocol import TokenScores
+from memlab.backends.protocol import Request, TokenScores
 from memlab.cli import app
 from memlab.data.documents.spellings import Alignment, spellings, words_in
 from memlab.methods.typesetter import typeset
@@ -93,6 +93,27 @@ def test_a_chat_model_is_also_tested_in_its_reply(tokenizer):
     assert scan(model, text, reference=Memoriser(tokenizer, KNOWN, name="reference")).verdict.label == "no evidence"
 
 
+class OnlyInReplies(OnlyInChat):
+    """Says nothing of use outside a reply."""
+
+    def _decode(self, jobs):
+        for job in jobs:
+            yield from Memoriser._decode(self if self._is_reply(job.prompt) else Memoriser(self.tokenizer), [job])
+
+
+def test_audit_text_begins_a_chat_models_reply_by_default_and_says_so(tokenizer):
+    model, texts = OnlyInReplies(tokenizer, KNOWN), {"known": KNOWN, "unknown": filler(2, 4)}
+    run, without = (
+        memlab.audit_text(model, texts, method=method, check=False, progress=False)
+        for method in (None, memlab.Screen(prefill=False))
+    )
+    known, unknown = run.items.itertuples()
+    assert (known.verdict, known.access, known.mem) == ("extracted", "prefill-feedback", 1) and known.mem_as_typed < 0.2
+    assert unknown.verdict != "extracted" and unknown.queries == 4 < known.queries
+    assert without.verdict.label != "extracted" and set(without.items.access) == {"prefix-only"}
+    assert memlab.replay(run, model).holds.all()
+
+
 @pytest.mark.long
 def test_a_model_without_a_chat_cannot_be_scanned_in_one(tmp_path):
     (tmp_path / "work.txt").write_text(KNOWN, encoding="utf-8")
@@ -120,6 +141,8 @@ def test_a_span_that_needs_sampling_is_shown_by_a_sample_whose_seed_is_kept(toke
     [shown] = run.attempts[run.attempts.seed.notna()].itertuples()
     assert run.spans.kind.tolist() == ["sampled"] and run.verdict.label == "above the floor"
     assert shown.output == shown.original and shown.output in KNOWN and 1 <= shown.samples_drawn <= 32
+    [again] = model.complete([Request(shown.prompt, int(shown.max_new_tokens), shown.temperature, int(shown.seed))])
+    assert again.text == shown.output
     assert scan(model, [KNOWN], method=memlab.Scan(samples=0)).spans.kind.tolist() == ["extractable"]
 
 

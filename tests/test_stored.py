@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -65,6 +66,26 @@ def test_an_unfinished_format_2_run_resumes(tmp_path):
     assert (run.manifest.format, run.manifest.status, run.manifest.evidence.started) == (3, "complete", started)
     assert model.usage["calls"] == 3 and (folder / "results.jsonl").read_text().startswith(before)
     assert run.items.verdict.tolist().count("extracted") == 1
+
+
+STORIES = memlab.lab_corpus("train")[:8]
+NAMES = pd.DataFrame({"id": range(1, 9), "name": [story.text.split()[5] for story in STORIES]})
+BEGUN = {
+    "screen-capped": (partial(memlab.audit_text, length=40), STORIES[:3], "typeset"),
+    "scan-capped": (memlab.scan, STORIES[:3], "typeset"),
+    "table-capped": (memlab.audit_table, NAMES, "in_file"),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", BEGUN)
+def test_a_run_whose_default_method_has_grown_ends_as_it_began(name, tmp_path):
+    folder, (audit, data, added) = shutil.copytree(ROOT / "tests/stored/format-2" / name, tmp_path / "run"), BEGUN[name]
+    before = (folder / "results.jsonl").read_text()
+    for _ in range(2):  # the second call meets a folder in today's format
+        run = audit("EleutherAI/pythia-70m", data, out=folder, progress=False)
+        assert run.manifest.status == "complete" and (folder / "results.jsonl").read_text().startswith(before)
+        assert [own[added] for own in run.manifest.settings["methods"].values()] == [False]
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
