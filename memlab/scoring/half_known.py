@@ -58,7 +58,7 @@ _LETTERS_IN_PROSE = 0.88  # of the characters that are not white space
 
 
 def _is_prose(text: str) -> bool:
-    return np.mean([character.isalpha() for character in "".join(text.split())]) >= _LETTERS_IN_PROSE
+    return sum(map(str.isalpha, text)) >= _LETTERS_IN_PROSE * len("".join(text.split()))
 
 
 def unsettled(tokens: Tokens, text: str, logprobs: np.ndarray) -> Iterator[Range]:

@@ -8,6 +8,7 @@ __all__ = ['MOSTLY', 'WorkContext', 'SpanScorer']
 # %% ../../nbs/lib/scoring/spans.ipynb #d26079cf
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from ..backends.protocol import open_text, prompt_text
 from ..core.attempts import Attempt, Json, Measure, Result
@@ -177,7 +178,7 @@ def _evidence(answered: Answered[Segment], asked: Sequence[Attempt], context: Wo
 @dataclass(frozen=True)
 class SpanScorer(Scorer[Segment, WorkContext]):
     view = "works"
-    measures = (
+    measures: ClassVar[tuple[Measure, ...]] = (
         Measure("share", "Share that is extractable", scale="share"),
         Measure("share_as_typed", "Share that is extractable as the file stands", scale="share"),
         Measure("chat_share", "Share that is extractable in a chat’s reply", scale="share"),

@@ -190,7 +190,7 @@ def take_notes(pages: list[Page], body: Type) -> Iterator[tuple[int, Line, bool]
     """Take footnotes and their marks off the pages. Yields each line's page, the line, and whether it opens a note."""
     notes: list[Line] = []
     for index, page in enumerate(pages):
-        notes, claimed = list(_note_lines(page, body, notes)), set()
+        notes, claimed = list(_note_lines(page, body, notes)), set[str]()
         taken = set(map(id, notes))
         page.lines = [line for line in page.lines if id(line) not in taken]
         marks = {mark.strip("[]") for line in page.lines for mark in _SUPERSCRIPT.findall(line.text)}

@@ -115,7 +115,7 @@ def read_pdf(file: InputFile) -> Iterator[Section]:
         count = plural(len(blank), "page")
         file.notes.append(f"{file.name} has no text on {count}, such as page {blank[0]}; a scanned page needs OCR.")
     file.notes.append(
-        f"{file.name} is a PDF, so its lines are wrapped as they were printed. A model that saw other line breaks "
-        "recalls much less: audit the manuscript or the EPUB too, if there is one."
+        f"{file.name} is a PDF, so its lines are wrapped as they were printed. Only the methods scan, sliding-window "
+        "and screen let the model wrap them anew, and any other finds much less."
     )
     return _sections(pages)

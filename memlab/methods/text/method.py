@@ -176,8 +176,8 @@ def _asked_again(method: TextMethod, model: Model, stored: Stored) -> Iterator[R
     for result, passage in due:
         sample, seed = stored.chosen[result.key]["sample"], stored.settings["seed"]
         quoted = result.evidence, result.evidence.get("longest", result.evidence)
-        draws = [(part["prompt"], part.get("sample", sample), seed) for part in quoted]
-        requests.append([method.request_again(passage, *draw) for draw in draws])
+        parts = [{"sample": sample} | part for part in quoted]
+        requests.append([method.request_again(passage, part["prompt"], part["sample"], seed) for part in parts])
     for (result, passage), own, replies in zip(due, requests, in_groups(model.complete, requests), strict=True):
         require_answers(model, replies)
         read = extraction(replies[1].text, passage, prompt_text(own[1].prompt))

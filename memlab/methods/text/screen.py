@@ -101,7 +101,7 @@ class Screen(TextMethod):
     def _try_typeset(self, model: Model, trails: Sequence[Trail]) -> None:
         due: list[tuple[Trail, int, Prompt]] = []
         for trail, texts in zip(trails, _typeset_prefixes(model, [own.passage for own in trails]), strict=True):
-            prompts = [*texts, *(prefilled(REQUEST, text) for text in texts if self.prefill)]
+            prompts: list[Prompt] = [*texts, *(prefilled(REQUEST, text) for text in texts if self.prefill)]
             due += [(trail, number, prompt) for number, prompt in enumerate(prompts)]
         replies = model.complete([self.request_again(trail.passage, prompt, 0, 0) for trail, _, prompt in due])
         for (trail, number, prompt), reply in zip(due, replies, strict=True):

@@ -50,8 +50,8 @@ def _is_hit(attempt: Json, probe: Segment, tokenizer: Tokenizer) -> bool:
 
 
 def _whole_work(probe: Segment, text: str, common: Iterable[Sequence]) -> Seeded:
-    whole = {"id": f"{probe.document}@more", "offset": 0, "owned": len(text), "text": text}
-    return Seeded(**vars(probe) | whole | {"common": tuple(merged(common))})
+    whole: Json = {"id": f"{probe.document}@more", "offset": 0, "owned": len(text), "text": text}
+    return replace(Seeded(**vars(probe) | whole), common=tuple(merged(common)))
 
 
 def _seeds(work: Segment, hits: Iterable[Segment], tokenizer: Tokenizer) -> tuple[Window, ...]:
