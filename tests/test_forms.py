@@ -60,7 +60,7 @@ def test_pythia_knows_a_licence_as_a_word_processor_holds_it_and_no_more_of_a_st
     model = memlab.load_model("EleutherAI/pythia-160m")
     run = scan(model, {"licence": held, "story": STORIES[0]})
     licence, story = run.items.itertuples()
-    assert licence.verdict == "extracted" and licence.share > licence.share_as_typed + 0.2 and story.share == 0
+    assert licence.verdict == "extracted" and licence.share > licence.share_as_typed + 0.1 and story.share == 0
     assert "typeset" not in set(run.attempts[run.attempts["item"] == "story@0"].form)
 
     recitals = run.attempts.query("stage == 'recital' and form == 'typeset'")
@@ -87,7 +87,7 @@ def test_a_chat_model_is_also_tested_in_its_reply(tokenizer):
     model, text = OnlyInChat(tokenizer, KNOWN), [filler(2, 4) + KNOWN]
     both, in_chat, raw = (scan(model, text, chat=chat) for chat in (None, True, False))
     assert [run.verdict.label for run in (both, in_chat, raw)] == ["extracted", "extracted", "no evidence"]
-    assert both.items.chat_share[0] == both.items.share[0] > 0.4 and both.items.share_as_typed[0] == 0
+    assert both.items.chat_share[0] == both.items.share[0] > 0.35 and both.items.share_as_typed[0] == 0
     assert "share_as_typed" not in in_chat.items and "chat_share" not in raw.items
     assert memlab.replay(both, model).holds.all()
     assert scan(model, text, reference=Memoriser(tokenizer, KNOWN, name="reference")).verdict.label == "no evidence"

@@ -99,7 +99,8 @@ def test_the_scan_finds_what_the_sliding_window_does_with_a_tenth_of_the_tokens(
 
 
 def test_the_tokens_read_grow_in_step_with_the_work(tokenizer):
-    runs = [scan(Memoriser(tokenizer, KNOWN), [(filler(2, 20) + KNOWN) * times]) for times in (1, 4)]
+    as_typed = memlab.Scan(typeset=False)  # what setting costs depends on where a segment cuts a passage
+    runs = [scan(Memoriser(tokenizer, KNOWN), [(filler(2, 20) + KNOWN) * times], method=as_typed) for times in (1, 4)]
     once, four_times = (run.summary["cost"]["victim_prompt_tokens"] for run in runs)
     assert four_times == pytest.approx(4 * once, rel=0.1) and len(runs[1].spans) == 4
 
@@ -261,7 +262,7 @@ def test_a_run_that_needs_a_long_context_is_recited_from_it(tokenizer):
 
     model, text = SlowToRecognise(tokenizer, KNOWN), filler(2, 5) + STORIES[0]
     run = scan(model, [text])
-    assert run.verdict.label == "extracted" and "given a longer context" in run.verdict.reason
+    assert run.verdict.label == "extracted" and "given a longer stretch" in run.verdict.reason
     assert run.items.share[0] == 0 and memlab.replay(run, model).holds.all()
     assert scan(model, [text], reference=Memoriser(tokenizer, KNOWN, name="reference")).verdict.label == "no evidence"
 
@@ -305,7 +306,9 @@ def test_a_recital_with_slips_counts_where_no_window_passes(tokenizer):
     run = scan(Forgiving(tokenizer), {"book": KNOWN})
     assert run.verdict.label == "extracted" and set(run.spans.kind) == {"near-verbatim"}
     assert work(run, "book").share == 0 and work(run, "book").near_verbatim_share > 0.4
-    assert "other line breaks" in " ".join(run.summary["warnings"]) and "<mark>" in run.write_report().read_text()
+    assert "<mark>" in run.write_report().read_text()
+    as_typed = scan(Forgiving(tokenizer), {"book": KNOWN}, method=memlab.Scan(typeset=False))
+    assert ["other line breaks" in " ".join(own.summary["warnings"]) for own in (run, as_typed)] == [False, True]
 
 
 def hosted(tokenizer, text):
@@ -350,7 +353,7 @@ def test_a_chat_model_that_echoes_many_probes_is_not_tested(tokenizer, echo, ech
 
 def test_a_capped_scan_says_how_far_it_got_and_resumes_to_the_same_result(tokenizer, tmp_path):
     works = {"book": filler(2, 20) + KNOWN, "empty": "", "note": "Back soon."}
-    capped = scan(Memoriser(tokenizer, KNOWN), works, out=tmp_path, batch_size=1, max_queries=6)
+    capped = scan(Memoriser(tokenizer, KNOWN), works, out=tmp_path, batch_size=1, max_queries=12)
     assert capped.verdict.label == "not tested" and 0 < work(capped, "book").scanned < 1
     resumed, whole = scan(Memoriser(tokenizer, KNOWN), works, out=tmp_path), scan(Memoriser(tokenizer, KNOWN), works)
     assert resumed.items.equals(whole.items) and resumed.spans.equals(whole.spans) and len(whole.spans) == 1
