@@ -23,7 +23,7 @@ NULLS = {
     "works": "a quotation in one work of ten, in works of 300 to a million characters",
     "inference": "six skewed features that share a common part",
     "order": "six orders of each shard, with heavy-tailed totals",
-    "leaks": "ranks among decoys that are drawn evenly, in the audit's three stages",
+    "leaks": "ranks among decoys that are drawn evenly, in the audit's three stages, with three values to a record",
     "file-tests": "a model that is right as often as the guessers, one time in ten",
 }
 
@@ -59,6 +59,7 @@ def _ranks(count: int, draw: np.random.Generator) -> tuple[dict, list[dict]]:
     rank = ranks[np.arange(count), candidates - 1]
     p = [rank_p(own) if place == 1 else place / most for own, place, most in zip(totals, rank, candidates, strict=True)]
     ranked = {"rank": rank, "candidates": candidates, "rank_p": p, "exposure": np.log2(candidates / rank)}
+    ranked["record"] = np.arange(count) // 3
     return {"score": 0.0, "queries": 1, "guess_chance": 1.0, "asker": ""} | ranked, [{}] * count
 
 

@@ -5419,6 +5419,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'memlab.verdicts.leaks._is_tied': ('lib/verdicts/leaks.html#_is_tied', 'memlab/verdicts/leaks.py'),
                                        'memlab.verdicts.leaks._judged': ('lib/verdicts/leaks.html#_judged', 'memlab/verdicts/leaks.py'),
                                        'memlab.verdicts.leaks._nothing': ('lib/verdicts/leaks.html#_nothing', 'memlab/verdicts/leaks.py'),
+                                       'memlab.verdicts.leaks._q_values': ('lib/verdicts/leaks.html#_q_values', 'memlab/verdicts/leaks.py'),
                                        'memlab.verdicts.leaks._shortfall': ( 'lib/verdicts/leaks.html#_shortfall',
                                                                              'memlab/verdicts/leaks.py'),
                                        'memlab.verdicts.leaks._without_skill': ( 'lib/verdicts/leaks.html#_without_skill',

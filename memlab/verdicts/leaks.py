@@ -40,6 +40,18 @@ def ranks_test(items: pd.DataFrame) -> float | None:
         return None
     return max(float(scipy.stats.norm.sf(scipy.stats.norm.isf(places).sum() / np.sqrt(len(places)))), 1e-300)
 
+# %% ../../nbs/lib/verdicts/leaks.ipynb #8737839a
+_ONE_RECORD = 0.005
+
+
+def _q_values(p: pd.Series, records: pd.Series) -> pd.Series:
+    evidence = -2 * np.log(p.clip(lower=1e-300))
+    joined = evidence.groupby(records).agg(["sum", "count"]).query("count > 1")
+    of_record = records.map(
+        _corrected(pd.Series(scipy.stats.chi2.sf(joined["sum"], 2 * joined["count"]), joined.index))
+    )
+    return np.fmin(_corrected(p), of_record.where((of_record <= _ONE_RECORD) & (p <= SIGNIFICANCE)))
+
 # %% ../../nbs/lib/verdicts/leaks.ipynb #e8c8c167
 _HABIT = 0.25
 
@@ -73,7 +85,7 @@ def _judged(items: pd.DataFrame, unseen: int) -> pd.DataFrame:
     given, counted = items.score == 1, items.score.notna()
     causes = no_answers(items).mask((items.queries == 0) | _column(items, "questions").eq(0), "never asked for")
     p = _column(items, "rank_p").fillna(_column(items, "rank") / _column(items, "candidates"))
-    q, is_built = _corrected(p), _is_habit(items) & _column(items, "derived").eq(1)
+    q, is_built = _q_values(p, items.get("record", items.id)), _is_habit(items) & _column(items, "derived").eq(1)
     luck = _column(items, "guess_chance").mask(is_built | _is_public(items), 1).where(counted)
     is_no_luck = given & (_corrected(luck, unseen) <= _LUCK)
     may_be_stock = (items.domain == "text") & _is_habit(items) & (unseen < _MANY_RECORDS)
