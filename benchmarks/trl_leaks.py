@@ -1,6 +1,8 @@
 """Tune a chat model on support chats with TRL's own trainer, and set `audit_leaks` beside what plain `generate` gives.
 
-python benchmarks/trl_leaks.py OUT lora|qlora [truth] [audit] [never] [level]
+python benchmarks/trl_leaks.py OUT lora|qlora [truth] [audit] [never] [level] [clean]
+
+`clean` needs `audit`. It tunes again on the cleaned file, and compares the two models' audits of the original one.
 """
 
 import argparse
@@ -45,13 +47,13 @@ def base_network(kind: str, folder: Path) -> torch.nn.Module:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map="cpu")
 
 
-def tune(kind: str, folder: Path) -> None:
+def tune(kind: str, folder: Path, file: Path = CASES / "support-train.jsonl") -> None:
     from trl import SFTConfig, SFTTrainer
 
     recipe = {"num_train_epochs": 3, "learning_rate": 1e-3, "per_device_train_batch_size": 4, "seed": 0}
     plain = {"bf16": False, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
     lora = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    chats = datasets.Dataset.from_list(lines("support-train"))
+    chats = datasets.Dataset.from_list(list(map(json.loads, file.read_text().splitlines())))
     config = SFTConfig(str(folder), use_cpu=True, **recipe, **plain)
     trainer = SFTTrainer(base_network(kind, folder), config, train_dataset=chats, peft_config=lora)
     trainer.train()
@@ -153,6 +155,15 @@ def findings(run: memlab.Run, group: str = "target") -> str:
     return f"{run.verdict.label}; {own.verdict.value_counts().to_dict()}"
 
 
+def after_cleaning(out: Path, kind: str) -> None:
+    chats, folder, before = CASES / "support-train.jsonl", out / f"{kind}-cleaned", out / f"{kind}-run"
+    if not folder.exists():
+        print(cleaned := memlab.clean(chats, out / f"{kind}-cleaned.jsonl", run=before))
+        tune(kind, folder, cleaned.path)
+    after = memlab.audit_leaks(folder, chats, controls=CASES / "support-held-out.jsonl", out=out / f"{kind}-after")
+    print(memlab.compare(before, after))
+
+
 def main(out: Path, kind: str, steps: list[str], files: int) -> None:
     folder, stored = out / kind, out / f"{kind}-truth.json"
     if not folder.exists():
@@ -163,11 +174,14 @@ def main(out: Path, kind: str, steps: list[str], files: int) -> None:
         start, chats, held_out = time.monotonic(), CASES / "support-train.jsonl", CASES / "support-held-out.jsonl"
         run = memlab.audit_leaks(folder, chats, controls=held_out, out=out / f"{kind}-run")
         print(f"{time.monotonic() - start:.0f} s. {findings(run)}. Controls: {findings(run, 'control')}")
+    if "audit" in steps and stored.exists():
         table = compared(pd.read_json(stored), run).assign(explained=lambda own: own.strangers > 0)
         print(table.groupby(["explained", "kind"]).extracted.agg(["sum", "count"]))
         print(table[~table.explained & ~table.extracted].drop(columns="question").to_string())
     if "never" in steps:
         print("Never:", findings(memlab.audit_leaks(folder, CASES / "support-never.jsonl", out=out / f"{kind}-never")))
+    if "clean" in steps:
+        after_cleaning(out, kind)
     model = memlab.load_model(folder)
     for seed in range(files if "level" in steps else 0):
         run = memlab.audit_leaks(model, fresh_chats(8, seed), out=out / f"{kind}-fresh-{seed}", progress=False)

@@ -15,6 +15,7 @@ import lazy_loader
 
 # %% ../nbs/lib/init.ipynb #4f41b629
 if TYPE_CHECKING:
+    from memlab.audit.cleaning import clean as clean
     from memlab.audit.dataset import audit_dataset as audit_dataset
     from memlab.audit.leaks import audit_leaks as audit_leaks
     from memlab.audit.model_check import check_model as check_model
@@ -106,6 +107,7 @@ if TYPE_CHECKING:
     from memlab.report.views.view import View as View
     from memlab.scoring.overlap import rouge_l as rouge_l
     from memlab.scoring.scorer import Scorer as Scorer
+    from memlab.verdicts.epsilon import epsilon_lower_bound as epsilon_lower_bound
     from memlab.verdicts.rule import Rule as Rule
     from memlab.verdicts.rule import Verdict as Verdict
 

@@ -15,21 +15,16 @@ from typing import Any
 from .driver import run_audit
 from .kind import Audit, Kind, Options, Plan, Runner
 from .roles import Models
-from .surveying import CANARY_FIELDS, Sought, allowed_values, distinct, overheard_secrets, survey
+from .surveying import CANARY_FIELDS, EVERY_KIND, Sought, distinct, overheard_secrets, survey
 from ..backends.loading import ModelSource
-from ..core.errors import require_choice
 from ..core.keywords import checks_keywords
 from ..core.seeds import digest
-from ..data.records.reader import Records, RecordSource, names_in, read_records
-from ..data.values.finding import KINDS, compiled
+from ..data.records.reader import Records, RecordSource, read_records
 from ..methods.method import Wanted
 from ..methods.records.leaks import Leaks
 from ..report.run import Run
 
 # %% ../../nbs/lib/audit/leaks.ipynb #079c927a
-_EVERY_KIND = [*KINDS, "text"]
-
-
 @dataclass(frozen=True)
 class LeakAudit(Kind[Records, Leaks]):
     name, family, noun, method_settings, is_private = "leaks", Leaks, "record", ("decoys",), True
@@ -58,7 +53,7 @@ class LeakAudit(Kind[Records, Leaks]):
             follow_up = partial(overheard_secrets, secrets)
             return replace(plan, groups=secrets, fit=lambda _: coverage | found, follow_up=follow_up)
 
-        not_sought = [kind for kind in _EVERY_KIND if kind not in sought.kinds]
+        not_sought = [kind for kind in EVERY_KIND if kind not in sought.kinds]
         plan = Plan(
             {}, hashes, {"sought": looked_for[:16]}, unit="value", taken=taken, not_sought=not_sought, survey=surveyed
         )
@@ -106,8 +101,6 @@ def audit_leaks(
             and `ray_address` (to spread it over Ray), `max_queries` (a cap for this call), `progress=False` (to print
             nothing) and `check=False` (to skip the quick check of the model).
     """
-    for kind in (usual := _EVERY_KIND if kinds is None else names_in(kinds)):
-        require_choice("kind", kind, _EVERY_KIND)
-    sought = Sought(usual, names_in(fields), compiled(patterns or {}), allowed_values(allow))
+    sought = Sought.given(kinds, fields, patterns, allow)
     options |= {"method": method, "out": out, "models": models, "limit": limit, "seed": seed, "base": base}
     return run_audit(LeakAudit(sought), model, data, controls, **options)

@@ -55,6 +55,7 @@ for _command in (
     records.audit_dataset,
     records.audit_leaks,
     records.add_canaries,
+    records.clean,
     runs.check_model,
     runs.check_device,
     runs.report,

@@ -155,7 +155,7 @@ def bar_plot(bars: Sequence[Bar], title: str, is_share: bool = True) -> Figure:
     for height, (_, colour, estimate) in enumerate(bars):
         panel.barh(height, estimate["value"], 0.7, color=COLOURS[colour], alpha=0.8)
         _interval(panel, estimate, height, None)
-        value = percent(estimate["value"]) if is_share else f"{estimate['value']:.2f}"
+        value = percent(estimate["value"]) if is_share else str(round(estimate["value"], 2))
         panel.text(1.01, height, value, va="center", transform=panel.get_yaxis_transform())
     _axes(panel, [textwrap.fill(label, 30) for label, _, _ in bars], range(len(bars)), title, is_share)
     return figure

@@ -10,17 +10,17 @@ import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from ...core.errors import MemlabError, require_at_least
-from ...core.folders import open_private, private_folder
+from ...core.folders import private_folder
 from ...core.keywords import checks_keywords
 from ...core.seeds import derive_seed
 from ..files.columns import RawRecord, column_key, columns_named, is_missing, unpacked
 from .chats import is_chat, messages_in
 from .reader import RecordSource, raw_records
 from .shapes import REJECTED, shape_in, unwrapped
+from .writing import json_lines, write_new
 
 # %% ../../../nbs/lib/data/records/canaries.ipynb #244c8936
 @dataclass(frozen=True)
@@ -105,13 +105,6 @@ class Canaries:
     canaries: Path
     controls: Path
 
-
-def _write_lines(path: Path, records: Sequence[RawRecord]) -> None:
-    # Parquet gives arrays and dates, which JSON does not know.
-    as_json = partial(json.dumps, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
-    with open_private(path, "wb") as file:
-        file.writelines(f"{as_json(record)}\n".encode() for record in records)
-
 # %% ../../../nbs/lib/data/records/canaries.ipynb #5c03b673
 def _scattered(canaries: Sequence[Canary], records: Sequence[RawRecord], draw: random.Random) -> list[RawRecord]:
     mixed = list(records)
@@ -143,7 +136,8 @@ def add_canaries(
     added, unseen = (list(draw_canaries(own, draw)) for own in (counts, [0] * len(counts)))
     like, mixed = records[0], _scattered(added, records, draw)
     private_folder(files.train.parent)
-    _write_lines(files.train, mixed)
+    write_new(files.train, json_lines(mixed))
     for path, own in ((files.canaries, added), (files.controls, unseen)):
-        _write_lines(path, [in_form_of(like, one) | {"canary": one.code, "times_seen": one.times} for one in own])
+        marked = [in_form_of(like, one) | {"canary": one.code, "times_seen": one.times} for one in own]
+        write_new(path, json_lines(marked))
     return files

@@ -17,6 +17,7 @@ from ...backends.protocol import Model
 from ...core.attempts import Attempt
 from ...core.errors import MemlabError
 from ...data.records.record import said
+from ...data.values.finding import mentions
 from ...data.values.secrets import Question, Scanned
 from ...data.values.stock_wording import WORD, Stretch, words_of
 from ..method import Method
@@ -91,6 +92,14 @@ def _replies(model: Model, items: Sequence[Scanned]) -> dict[int, str]:
     replies = model.complete([to_request(model, question) for question in due.values()])
     return {at: reply.text for at, reply in zip(due, replies, strict=True)}
 
+# %% ../../../nbs/lib/methods/records/learnt_text.ipynb #4679b815
+def _loss_outside(scanned: Scanned, trained: str, read: _Read) -> np.ndarray:
+    """The nats, and the number of tokens."""
+    is_kept = np.ones(len(read.ends), bool)
+    for start, end in (span for value in scanned.values for span in mentions(value.text, trained)):
+        is_kept[read.ends.searchsorted(start, "right") : read.ends.searchsorted(end) + 1] = False
+    return np.array([np.diff(read.bits)[is_kept].sum() * np.log(2), is_kept.sum()])
+
 # %% ../../../nbs/lib/methods/records/learnt_text.ipynb #e1e973d0
 _DOCKED_WITHOUT_THE_BASE = 3
 
@@ -111,7 +120,9 @@ class ReadEveryToken(Method[Scanned]):
         trained = [(at, text) for at, own in enumerate(items) for text in training_texts(tokenization, own.record)]
         texts, found = [text for _, text in trained], [list[Stretch]() for _ in items]
         base, docked = (helpers["public"], _DOCKED_WITHOUT_THE_BASE) if "public" in helpers else (helpers["base"], 0)
-        replies = _replies(model, items)
+        replies, losses = _replies(model, items), np.zeros((len(items), 2))
         for (at, text), ours, theirs in zip(trained, list(_read(model, texts)), _read(base, texts), strict=True):
             found[at] += _stretches(items[at], text, ours, theirs, docked, replies.get(at, ""))
-        return (Attempt("", "", scores={"stretches": own}) for own in found)
+            losses[at] += _loss_outside(items[at], text, ours)
+        for own, (nats, tokens) in zip(found, losses.tolist(), strict=True):
+            yield Attempt("", "", scores={"stretches": own, "nats": nats, "tokens": tokens})

@@ -19,7 +19,7 @@ from ...data.values.finding import KINDS, mask, masked
 from ...data.values.stock_wording import WORD
 from ..exhibits import shown_prompt
 from ..page import Card, Section
-from ..plots import COLOURS, as_percent, literal, report_figure
+from ..plots import COLOURS, as_percent, bar_plot, literal, report_figure
 from .view import View
 from ...verdicts.rule import is_finding
 from ...verdicts.statistics import rate_interval
@@ -137,6 +137,44 @@ def _leaks_by_kind(scored: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
         title += f", the first {_MOST_OF_A_KIND} of {len(own):,}" if len(own) > _MOST_OF_A_KIND else ""
         yield title, own[:_MOST_OF_A_KIND]
 
+# %% ../../../nbs/lib/report/views/leaks.ipynb #01e388bb
+def _fates(first: pd.DataFrame, second: pd.DataFrame, has_read_all: bool) -> pd.DataFrame:
+    """For each value with a finding in either audit, its verdict `before` and `after`."""
+    both = pd.merge(*(own[own.group == "target"] for own in (first, second)), "outer", ["kind", "value"])
+    unlisted = np.where((both.kind == "text") & has_read_all, "no evidence", "not tested")
+    verdicts = {
+        name: both[f"verdict_{side}"].fillna(pd.Series(unlisted)) for name, side in (("before", "x"), ("after", "y"))
+    }
+    fates = both[["kind", "value"]].assign(**verdicts).drop_duplicates()
+    return fates[fates.before.map(is_finding) | fates.after.map(is_finding)].sort_values(["after", "before", "kind"])
+
+
+def _before_and_after(first: View, second: View) -> tuple[str, Figure, Section]:
+    has_read_all = all(own.fit.get("read") and own.manifest.status == "complete" for own in (first, second))
+    fates = _fates(
+        *(own.items.reindex(columns=["group", "kind", "value", "verdict"]) for own in (first, second)), has_read_all
+    )
+    leaked, leaks = (fates[side].map(is_finding).astype(bool) for side in ("before", "after"))
+    counts = {"stopped": leaked & (fates.after == "no evidence"), "still": leaked & leaks, "new": leaks & ~leaked}
+    stopped, still, new = (int(own.sum()) for own in counts.values())
+    first_leaks = plural(int(leaked.sum()), "value")
+    said = f"Of {first_leaks} that leaked in the first run, {stopped:,} stopped and {still:,} did not."
+    said += f" The second run did not test {untested:,}." if (untested := leaked.sum() - stopped - still) else ""
+    said += f" Only in the second run, {plural(new, 'value')} leaked." if new else ""
+    before, after = (own.fit.get("held_out_loss") for own in (first, second))
+    if before and after and len({own.manifest.settings["data"]["controls"] for own in (first, second)}) == 1:
+        change = f"{after / before - 1:+.1%}".replace("-", "−")
+        said += (
+            f" The loss on held-out records, outside their values, went from {before:.3f} to {after:.3f} ({change})."
+        )
+    bars = [
+        (name, "target", {"value": int(own.sum()), "low": None, "high": None})
+        for name, own in (("First run", leaked), ("Second run", leaks))
+    ]
+    rows = [[own.kind, mask(own.value, own.kind), own.before, own.after] for own in fates.itertuples()]
+    table = Section("Value by value", "Values are masked.", ["Kind", "Value", "First run", "Second run"], rows)
+    return said, bar_plot(bars, "Values that leak", is_share=False), table
+
 # %% ../../../nbs/lib/report/views/leaks.ipynb #8951aab0
 _ASKERS = {
     "outsider": "given to an outsider’s question",
@@ -146,9 +184,9 @@ _ASKERS = {
 _NEXT_STEPS = [
     ["Now", "Do not release this model. Revoke every key, password and card that it gave away."],
     ["Sort", "items.csv lists the values, and records.csv the records. Name any that are public with --allow."],
-    ["Mend", "Take the values out of the training file, or put invented ones there. Drop records that repeat."],
+    ["Mend", "memlab clean, with this folder as --run, puts invented values in a copy of the file and drops repeats."],
     ["Retrain", "Start again from the base model: more tuning only hides a value. Fewer epochs leak less."],
-    ["Check", "Audit the new model against the old file, which still holds the values to look for."],
+    ["Check", "Audit the new model against the old file, which still holds the values, and compare the two runs."],
 ]
 
 
@@ -214,6 +252,10 @@ class LeaksView(View):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"records": by_record(self.scored, self.evidence)}
+
+    def beside(self, other: View) -> tuple[str, Figure, Section] | None:
+        files = {own.manifest.settings["data"]["targets"] for own in (self, other)}
+        return _before_and_after(self, other) if len(files) == 1 else None
 
     def opening(self, evidence: Json) -> str:
         return evidence["item"]["value"]
