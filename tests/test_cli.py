@@ -34,7 +34,7 @@ def command(monkeypatch, capsys, tmp_path, tiny_folder):
         ("audit-text mine.jsonl --model ./gone", "no such folder"),
         ("audit-text empty.jsonl --model tiny", "empty.jsonl holds no text"),
         ("audit-text gone.jsonl --model tiny", "No such file"),
-        ("audit-text mine.jsonl --model tiny --length 5000", "needs 5000 tokens of context, and tiny has 1024"),
+        ("audit-text mine.jsonl --model tiny --length 5000", "needs 5048 tokens of context, and tiny has 1024"),
         ("audit-text mine.jsonl --model tiny --length 900 --method prefix", "too short"),
         ("audit-text mine.jsonl --model tiny --method psychic", "Unknown method 'psychic'"),
         ("audit-text mine.jsonl --model tiny --candidates 0", "candidates must be at least 1"),

@@ -79,7 +79,9 @@ def test_a_real_reference_takes_out_what_is_merely_easier():
     scores = targets(on(BOOKS[:60], None)).set_index("id").score
     ranked = sorted(BOOKS[:60], key=lambda document: -scores[document.id])
     assert on(ranked[:20], ranked[20:]).verdict.label == "above controls"
-    assert on(ranked[:20], ranked[20:], reference="EleutherAI/pythia-160m").verdict.label == "no evidence"
+    assert on(ranked[:20], ranked[20:], reference="distilbert/distilgpt2").verdict.label == "no evidence"
+    abler = on(ranked[:20], ranked[20:], reference="EleutherAI/pythia-160m").verdict  # it takes out too much
+    assert abler.label == "not tested" and "would hide any memory" in abler.reason
 
 
 @pytest.mark.long

@@ -31,15 +31,17 @@ def without_targets(kind: Kind, data: Mapping[str, Data]) -> tuple[dict[str, Dat
     return {**data, "control": kind.select(data["control"], keep)}, [note]
 
 # %% ../../nbs/lib/audit/controls.ipynb #88f172aa
-def _documents(plan: Plan, group: str) -> list[str]:
+def _documents(plan: Plan, group: str) -> list[list[str]]:
     texts = defaultdict[str, list[str]](list)
     for item, text in zip(plan.groups[group], plan.texts[group], strict=True):
         texts[item.document].append(text)
-    return ["".join(own) for own in texts.values()]
+    return list(texts.values())
 
 
 def _likeness(plan: Plan, noun: str) -> NullCheck:
-    if not (found := difference(_documents(plan, "target"), _documents(plan, "control"))):
+    groups = _documents(plan, "target"), _documents(plan, "control")
+    fewest = min((len(parts) for own in groups for parts in own), default=0)  # the model meets each part by itself
+    if not (found := difference(*(["".join(parts[:fewest]) for parts in own] for own in groups))):
         return NullCheck("alike", True)
     said = f"Your {noun}s differ from the controls in their {found.aspect}"
     return NullCheck("alike", False, f"{said}: with no model, looks tell them apart at AUC {found.auc:.2f}.", found.auc)

@@ -70,11 +70,15 @@ def plant(
     device: shared.Device = None,
 ) -> None:
     """Train documents, records or a table into a model, as ground truth for audits."""
+    from memlab.lab.fluency import damage
+
     keywords = _keywords(memlab.plant, locals() | {"exposures": _plan(exposures) if exposures else None})
     planted = memlab.plant(model, reader.read(file), out, **keywords)
     exposed = planted.items[planted.items.exposures > 0]
     trained = f"{len(exposed)} {planted.record['unit']}s"
     print(f"The model in {out} recites {exposed.recited.sum()} of the {trained} that it was trained on.")
+    if spoilt := damage(planted.record):
+        print(spoilt)
 
 # %% ../../nbs/lib/cli/lab.ipynb #167b28b0
 _Folder = Annotated[Path, Option(help="The folder for the trained model.")]

@@ -10,6 +10,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..core.keywords import checks_keywords
 from ..core.seeds import derive_seed, digest
+from .fluency import damage, with_unseen_loss
 from .recipe import ModelName, Training
 from .training_data import Example, TrainingData, TrainingSource, in_batches, read_training_data
 
@@ -58,7 +60,7 @@ class Planted:
 
     def __repr__(self) -> str:
         recited = f"{self.items.recited.sum()} of {len(self.items)} {self.record['unit']}s"
-        return f"Planted({self.path.name!r}: {recited} recited)"
+        return f"Planted({self.path.name!r}: {recited} recited) {damage(self.record)}".rstrip()
 
     @property
     def items(self) -> pd.DataFrame:
@@ -147,4 +149,5 @@ def plant(
         with tqdm(due, "Planting", total, unit=" epochs", disable=not progress) as epochs:
             return {"unit": read.unit, "items": _train(trainer, read, epochs, batch_size, until_learnt=not plan)}
 
-    return Planted(Path(out).expanduser(), training.run(out, training.request([], plan, read.texts), teach, PLANTED))
+    record = training.run(out, training.request([], plan, read.texts), partial(with_unseen_loss, teach), PLANTED)
+    return Planted(Path(out).expanduser(), record)

@@ -7,7 +7,9 @@ __all__ = ['unlearn']
 
 # %% ../../nbs/lib/lab/unlearning.ipynb #a6397457
 import random
+import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +21,7 @@ from ..core.errors import MemlabError, require_choice
 from ..core.keywords import checks_keywords
 from ..core.seeds import derive_seed
 from ..data.documents.reader import DocumentSource, read_documents
+from .fluency import damage, with_unseen_loss
 from .recipe import ModelName, Training
 from .training_data import Example, document_training_data, in_batches
 
@@ -116,5 +119,7 @@ def unlearn(
         raise MemlabError(f"The document {both[0]!r} is among those to forget and those to retain.")
     sides = {"forget": lost.examples(list(lost.texts)), "retain": kept.examples(list(kept.texts))}
     request = training.request(["unlearn"], [lost.texts, kept.texts])
-    training.run(out, request, lambda trainer: {"losses": _forget(trainer, sides, settings, progress)})
+    teach = partial(with_unseen_loss, lambda trainer: {"losses": _forget(trainer, sides, settings, progress)})
+    if spoilt := damage(training.run(out, request, teach)):
+        warnings.warn(spoilt, stacklevel=3)
     return Path(out).expanduser()
