@@ -185,7 +185,7 @@ def test_what_an_older_leak_audit_stored_reaches_no_page_and_no_terminal(termina
     shown |= {page.name: page.read_text() for page in pages}
     assert not [(place, text) for place, said in shown.items() for text in PRIVATE if text in said]
     assert (
-        "staff=..." in shown["report.html"] and "1 value skipped" in shown["report"] and len(pages) == 3 + 3 * is_tested
+        "staff=..." in shown["report.html"] and "1 value skipped" in shown["report"] and len(pages) == 3 + 4 * is_tested
     )
     assert "5ca1ab1e" in shown["report-without-text.html"] and "clinic" not in shown["report-without-text.html"]
     assert "Marlow Quay" in (run.path / "items.csv").read_text()
