@@ -45,7 +45,7 @@ def test_the_command_loads_the_model_as_it_was_audited(planted, tmp_path, capsys
 
 def test_recalled_rows_and_probes_are_replayed(tiny_folder, monkeypatch):
     films = memlab.lab_table("items")
-    seen, unseen = films[:30], films[30:70]
+    seen = films[:30]
     lines = {seen.layout.query(record): seen.layout.line(record[1:]) for record in seen.records}
     model = ScriptedModel(lambda request: lines.get(request.prompt.rpartition("\n")[2], ""))
     run = memlab.audit_table(model, seen, method=memlab.FewShot(forms="raw"), progress=False)
@@ -59,7 +59,7 @@ def test_recalled_rows_and_probes_are_replayed(tiny_folder, monkeypatch):
 
     monkeypatch.setattr("memlab.verdicts.ranking.SIGNIFICANCE", 1.0)  # a random network has no true finding to replay
     probe = memlab.CCS(train_rows=10, epochs=20, negatives="shuffled", layers=[1])
-    probed = memlab.replay(memlab.audit_table(tiny_folder, films[70:], unseen, probe, progress=False))
+    probed = memlab.replay(memlab.audit_table(tiny_folder, films[::2], films[1::2], probe, progress=False))
     assert (
         len(probed)
         and probed.holds.all()

@@ -191,7 +191,7 @@ def test_duplicates_and_a_target_among_the_controls_are_reported(tokenizer):
     targets, controls = {"a": first, "again": first, "b": second}, {"x": second, "y": third}
     run = memlab.audit_text(reciter(tokenizer), targets, controls, "prefix", length=30, progress=False)
     said = " ".join(run.summary["warnings"])
-    assert "'again' as 'a'" in said and "Left out: 1 control" in said and "x" not in set(run.items.id)
+    assert "same passages as 'a'" in said and "Left out: 1 control" in said and "x" not in set(run.items.id)
 
 
 @pytest.mark.parametrize(

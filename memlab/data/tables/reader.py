@@ -35,7 +35,7 @@ def _likely_key(frame: pd.DataFrame) -> tuple[str, ...]:
         return (first,)
     distinctive = [at for at, name in enumerate(names) if frame[name].nunique() > len(frame) / 2]
     leading = names[: max([*distinctive, 1 if rest else 0])]
-    singles = sorted(leading, key=lambda name: column_key(name) not in ("id", "key"))
+    singles = [*(name for name in rest if column_key(name) in ("id", "key")), *leading]
     keys = [*([name] for name in singles), *(leading[:count] for count in range(2, len(leading) + 1))]
     return next((tuple(key) for key in keys if not frame.duplicated(key).any()), ())
 

@@ -259,8 +259,7 @@ class WorksView(View):
                 yield f"{work.id} was not scanned: {work.reason}."
             elif pd.notna(work.score):
                 yield from self._shortened(work)
-        tries_typesetting = self._settings.get("registered_as", self.name) == "scan" and "share_as_typed" in self.items
-        yield from _doubts(self._scored, "reference" in self.manifest.models, tries_typesetting)
+        yield from _doubts(self._scored, "reference" in self.manifest.models, self._settings.get("typeset", False))
         if len(self._scored) > _MOST_STRIPS:
             yield f"The map shows {_MOST_STRIPS} of {len(self._scored):,} works; the table below has all."
 
