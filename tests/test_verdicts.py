@@ -195,9 +195,9 @@ def test_a_broken_model_is_not_tested_and_fails_its_check(broken, name, cause, t
     assert app(command.split(), standalone_mode=False) == 4
 
 
-def test_the_default_costs_twice_the_prefix_and_ranks_as_likelihood_does(tiny_folder, tmp_path):
+def test_the_default_costs_four_queries_on_a_chat_model_and_ranks_as_likelihood_does(tiny_folder, tmp_path):
     default, likelihood = (audit(tiny_folder, method=name, length=24, check=False) for name in (None, "likelihood"))
-    assert default.items.p_value.equals(likelihood.items.p_value) and set(default.items.queries) == {2}
+    assert default.items.p_value.equals(likelihood.items.p_value) and set(default.items.queries) == {4}
     assert default.verdict.label != "not tested"
     audit(tiny_folder, MINE[:1], None, memlab.Auto(), length=24, attacker=tiny_folder, out=tmp_path, max_queries=1)
     assert TextAudit().default(Audit({}, Options(out=tmp_path), {"victim": memlab.load_model(tiny_folder)})) == "auto"
@@ -294,7 +294,8 @@ def test_the_answer_never_contradicts_the_figures(tmp_path_factory, mine, some_c
         mem = 0.0 if kind == "empty" else 1.0 if kind else mem
         values = {"mem": mem, "verbatim_tokens": int(60 * mem**4), "extracted": kind == "extracted"}
         values |= {"common_text": kind == "common", "no_answer": "empty" * (kind == "empty")}
-        return Result(name, name, "web", group, "prefix", "ok", "common text" * (kind == "common"), mem, 1, values)
+        said, reason = dict.fromkeys(("prefix", "suffix", "prompt", "output"), ""), "common text" * (kind == "common")
+        return Result(name, name, "web", group, "prefix", "ok", reason, mem, 1, values, said)
 
     results = [result(f"t{at}", "target", **item) for at, item in enumerate(mine)]
     results += [result(f"c{at}", "control", mem) for at, mem in enumerate(some_controls * times)]
