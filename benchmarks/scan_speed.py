@@ -17,7 +17,7 @@ from memlab.scoring.ranges import Range, covered, merged, overlap
 
 def timed_scan(model: Model, work: Document) -> tuple[float, int, list[Range]]:
     """Seconds, tokens and spans. The time includes generating each span."""
-    method, before, start = Scan(), model.usage.copy(), time.perf_counter()
+    method, before, start = Scan(typeset=False, samples=0, recital=200), model.usage.copy(), time.perf_counter()
     segments = {segment.id: segment for segment in method.segments(work, model.tokenizer, 0)}
     attempts = list(method.run(model, list(segments.values())))
     seconds, spent = time.perf_counter() - start, model.usage - before
