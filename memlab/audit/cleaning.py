@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -219,6 +220,6 @@ def clean(
         if not fate
     ]
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_new(out, write(kept))
+    write_new(out, write(cast(list[RawRecord], kept)))
     replaced = Counter(kind for kind in {own.text: own.kind for own in every}.values() if kind != "allowed")
     return Cleaned(out, len(kept), dict(Counter(filter(None, fates))), dict(replaced.most_common()))

@@ -49,7 +49,7 @@ def _warnings(runs: Sequence[StoredRun], pairs: Sequence[Pair], changes: pd.Data
     for label, baseline, method in (key for key in map(pair_key, pairs) if key not in paired):
         yield f"With “{method}”, {label} has no scored target in common with {baseline}, so they are not paired."
     if unpaired := int(max(changes.unpaired.dropna(), default=0)):
-        yield f"Up to {plural(unpaired, 'item')} of a group were scored in only one run, and are left out."
+        yield f"Up to {plural(unpaired, 'item')} of a group were scored in only one run, and are in no paired mean."
     if paired and "gap" not in set(changes.group):
         yield "The runs share no controls, so a change may be one in the model's general fluency."
     for run in (run for run in runs if run.manifest.status != "complete"):

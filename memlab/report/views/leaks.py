@@ -151,9 +151,8 @@ def _fates(first: pd.DataFrame, second: pd.DataFrame, has_read_all: bool) -> pd.
 
 def _before_and_after(first: View, second: View) -> tuple[str, Figure, Section]:
     has_read_all = all(own.fit.get("read") and own.manifest.status == "complete" for own in (first, second))
-    fates = _fates(
-        *(own.items.reindex(columns=["group", "kind", "value", "verdict"]) for own in (first, second)), has_read_all
-    )
+    tables = [own.items.reindex(columns=["group", "kind", "value", "verdict"]) for own in (first, second)]
+    fates = _fates(tables[0], tables[1], has_read_all)
     leaked, leaks = (fates[side].map(is_finding).astype(bool) for side in ("before", "after"))
     counts = {"stopped": leaked & (fates.after == "no evidence"), "still": leaked & leaks, "new": leaks & ~leaked}
     stopped, still, new = (int(own.sum()) for own in counts.values())
