@@ -61,8 +61,8 @@ def test_only_the_targets_are_marked_and_the_finding_replays(tmp_path):
 
 def test_a_key_after_its_targets_is_named_as_the_cause(tmp_path):
     (path := tmp_path / "dues.csv").write_text("port,id\nEskby,1\nColwick,2\n")
-    assert "does not stand before the targets" in memlab.read_table(path, "id").notes[0]
-    assert not memlab.read_table(memlab.read_table(path, "id"), key=()).notes and not memlab.read_table(path).notes
+    assert "does not stand before the targets" in memlab.read_table(path).notes[0]
+    assert not memlab.read_table(memlab.read_table(path), key=()).notes
 
 
 @pytest.mark.parametrize("long", range(5))

@@ -170,6 +170,7 @@ def clean(
     kinds: str | Sequence[str] | None = None,
     allow: Allow = (),
     keep_repeats: bool = False,
+    encoding: str | None = None,
 ) -> Cleaned:
     """Write a copy of a training file with no repeats, and with an invented value in the place of each private one.
 
@@ -182,9 +183,10 @@ def clean(
         kinds: which of the usual kinds to replace, such as "email,card"; by default all.
         allow: values that are public and stay, or files with one on each line.
         keep_repeats: whether to keep records that repeat an earlier one.
+        encoding: that of `data`, such as "cp1252". By default it is found from the file.
     """
     file, out, sought = (
-        InputFile(Path(data).expanduser()),
+        InputFile(Path(data).expanduser(), encoding),
         Path(out).expanduser(),
         Sought.given(kinds, fields, patterns, allow),
     )
@@ -192,7 +194,7 @@ def clean(
         raise MemlabError(f"{out} would be overwritten. Choose another --out.")
     if file_kind(out) != file.kind:
         raise MemlabError(f"The new file keeps the old one's format, so --out must end in .{file.kind}.")
-    write, records, found = writer_like(file), raw_records(file.path), _findings(run) if run else []
+    write, records, found = writer_like(file), raw_records(file.path, encoding), _findings(run) if run else []
     pages = list(
         with_values([_as_one_page(own, sought.fields) for own in records], sought, "name" in sought.kinds, None)
     )

@@ -145,6 +145,7 @@ def clean(
     run: Annotated[Path | None, Option(help="A leak audit's folder. What it found is replaced too.")] = None,
     private: _Private,
     keep_repeats: Annotated[bool, Option("--keep-repeats", help="Keep records that repeat an earlier one.")] = False,
+    encoding: shared.Encoding = None,
 ) -> None:
     """Copy a training file without its repeats, and with invented values in the place of private ones."""
-    print(memlab.clean(file, out, run=run, keep_repeats=keep_repeats, **private.keywords()))
+    print(memlab.clean(file, out, run=run, keep_repeats=keep_repeats, encoding=encoding, **private.keywords()))

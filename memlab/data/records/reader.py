@@ -170,9 +170,9 @@ def read_records(
     return records
 
 # %% ../../../nbs/lib/data/records/reader.ipynb #02f2eb33
-def raw_records(source: RecordSource) -> list[RawRecord]:
+def raw_records(source: RecordSource, encoding: str | None = None) -> list[RawRecord]:
     records: list[RawRecord] = []
-    for where, raw in Input(source, private=True).records(USUAL_COLUMNS):
+    for where, raw in Input(source, encoding, private=True).records(USUAL_COLUMNS):
         if not isinstance(raw, Mapping):
             raise MemlabError(f"{where} {raw if isinstance(raw, BadRecord) else 'is not an object'}.")
         records.append(raw)
