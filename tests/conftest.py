@@ -46,7 +46,13 @@ def pytest_configure(config):
         shut = {"HF_HOME": folder, "HF_HUB_CACHE": folder, "HF_HUB_OFFLINE": "1"}
         os.environ.update(shut if config.option.quick else {hub.ANSWERS: folder})
         stack.enter_context(warm.serving())
-    hub.connect(refuse=lambda: pytest.skip(NEEDS_THE_HUB))
+    hub.connect(refuse=refuse_the_hub)
+
+
+def refuse_the_hub():
+    if "PYTEST_CURRENT_TEST" not in os.environ:  # on some processors, importing bitsandbytes looks for a kernel
+        raise ConnectionError(NEEDS_THE_HUB)
+    pytest.skip(NEEDS_THE_HUB)
 
 
 def pytest_collection_modifyitems(config, items):
