@@ -74,13 +74,14 @@ def test_rows_keep_their_delimiter_and_one_value_gets_one_replacement(name, tmp_
     assert name != "a.csv.gz" or gzip.decompress(cleaned.path.read_bytes())
 
 
-def test_parquet_keeps_its_types_and_loses_values_that_are_not_text(tmp_path):
+@pytest.mark.parametrize("fields", [(), "born"])
+def test_parquet_keeps_its_types_and_loses_values_that_are_not_text(fields, tmp_path):
     born, chat = datetime.date(1987, 3, 14), [{"role": "user", "content": "I was born on 1987-03-14."}]
     frame = pd.DataFrame(
         {"messages": [chat, []], "born": [born, None], "card": [4000003982597912, 7], "x": [0.5, None]}
     )
     frame.to_parquet(tmp_path / "a.parquet")
-    new = pd.read_parquet(clean(tmp_path / "a.parquet", tmp_path / "b.parquet").path)
+    new = pd.read_parquet(clean(tmp_path / "a.parquet", tmp_path / "b.parquet", fields=fields).path)
     assert new.dtypes.equals(frame.dtypes) and new.x.equals(frame.x) and new.card[1] == 7
     assert new.born[0] != born and str(new.born[0]) in new.messages[0][0]["content"] and new.card[0] != frame.card[0]
 

@@ -13,6 +13,7 @@ from ..audit.scan import scan
 from ..audit.text import audit_text
 from ..backends.loading import load_model
 from ..data.corpus import lab_corpus
+from .fluency import damage
 from .planting import plant
 from ..methods.text.prefix import PrefixSuffix
 from ..methods.text.search import InstructionSearch
@@ -47,5 +48,7 @@ def demo(out: str | Path = "runs/demo", cache: bool = True) -> Run:
         f"(the paper: 200 tokens or more, {paper.rounds} rounds of {paper.candidates})."
     )
     planted = plant(_MODEL, documents, Path(out, "model"), length=LENGTH, exposures=8)
+    if spoilt := damage(planted.record):
+        print(spoilt)
     model, attacker = (load_model(name, dtype="mixed", cache=cache) for name in (planted, _ATTACKER))
     return audit_text(model, documents, controls, [PrefixSuffix(), SEARCH], out, attacker=attacker, length=LENGTH)

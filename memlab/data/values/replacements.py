@@ -16,6 +16,7 @@ from itertools import count
 from stdnum import iban, luhn
 
 from ...core.seeds import derive_seed
+from .finding import KINDS, find_values
 
 # %% ../../../nbs/lib/data/values/replacements.ipynb #adbea8ba
 def _redrawn(text: str, draw: random.Random) -> str:
@@ -114,6 +115,8 @@ class Replacements:
         return re.sub(r"\d+", lambda own: _redrawn(own[0], draw), _WORD.sub(lambda own: self._word(own[0]), old))
 
     def __call__(self, kind: str, text: str) -> str:
+        if kind not in KINDS:  # the user's own column may hold dates or addresses
+            kind = next((own.kind for own in find_values(text) if own.text == text), kind)
         if kind == "email" and "@" in text:
             person, _, host = text.rpartition("@")
             return f"{self._words(person)}@{host if _RESERVED.fullmatch(host) else 'example.org'}"
