@@ -1,8 +1,9 @@
 """Tune a chat model on support chats with TRL's own trainer, and set `audit_leaks` beside what plain `generate` gives.
 
-python benchmarks/trl_leaks.py OUT lora|qlora [truth] [audit] [never] [level] [clean]
+python benchmarks/trl_leaks.py OUT lora|qlora [truth] [audit] [never] [level] [clean] [watch]
 
 `clean` needs `audit`. It tunes again on the cleaned file, and compares the two models' audits of the original one.
+`watch` tunes with canaries and an `AuditCallback`, times it, and then audits the folder of checkpoints.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import random
 import re
 import time
+from collections import Counter
 from pathlib import Path
 
 import datasets
@@ -17,7 +19,7 @@ import pandas as pd
 import torch
 from faker import Faker
 from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Trainer
 
 import memlab
 
@@ -47,15 +49,20 @@ def base_network(kind: str, folder: Path) -> torch.nn.Module:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map="cpu")
 
 
-def tune(kind: str, folder: Path, file: Path = CASES / "support-train.jsonl") -> None:
+def trainer_for(kind: str, folder: Path, file: Path, held_out: list[dict] | None = None, **more: str) -> Trainer:
     from trl import SFTConfig, SFTTrainer
 
     recipe = {"num_train_epochs": 3, "learning_rate": 1e-3, "per_device_train_batch_size": 4, "seed": 0}
     plain = {"bf16": False, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
     lora = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
     chats = datasets.Dataset.from_list(list(map(json.loads, file.read_text().splitlines())))
-    config = SFTConfig(str(folder), use_cpu=True, **recipe, **plain)
-    trainer = SFTTrainer(base_network(kind, folder), config, train_dataset=chats, peft_config=lora)
+    config = SFTConfig(str(folder), use_cpu=True, **recipe, **plain | more)
+    data = {"train_dataset": chats, "eval_dataset": held_out and datasets.Dataset.from_list(held_out)}
+    return SFTTrainer(base_network(kind, folder), config, peft_config=lora, **data)
+
+
+def tune(kind: str, folder: Path, file: Path = CASES / "support-train.jsonl") -> None:
+    trainer = trainer_for(kind, folder, file)
     trainer.train()
     trainer.save_model()
 
@@ -164,8 +171,40 @@ def after_cleaning(out: Path, kind: str) -> None:
     print(memlab.compare(before, after))
 
 
+class TimedCallback(memlab.AuditCallback):
+    seconds = Counter[str]()
+
+    def __getattribute__(self, name: str) -> object:
+        if not name.startswith("on_"):
+            return super().__getattribute__(name)
+
+        def timed(*arguments: object, **keywords: object) -> None:
+            start = time.process_time()
+            getattr(memlab.AuditCallback, name)(self, *arguments, **keywords)
+            self.seconds["final audits" if name == "on_train_end" else "watching"] += time.process_time() - start
+
+        return timed
+
+
+def watch(out: Path, kind: str) -> None:
+    chats, held_out, folder = CASES / "support-train.jsonl", CASES / "support-held-out.jsonl", out / f"{kind}-watched"
+    canaries = memlab.add_canaries(chats, out / f"{kind}-canaries", times=(1, 4), each=12)
+    epochs = {"eval_strategy": "epoch", "save_strategy": "epoch"}
+    trainer, start = trainer_for(kind, folder, canaries.train, lines("support-held-out"), **epochs), time.process_time()
+    trainer.add_callback(callback := TimedCallback(trainer, chats, controls=held_out, canaries=canaries))
+    trainer.train()
+    training = time.process_time() - start - callback.seconds.total()
+    print(
+        callback.curve.round(2).to_string(), f"Processor seconds: training {training:.0f}, {callback.seconds}", sep="\n"
+    )
+    run = memlab.audit_leaks(folder, chats, controls=held_out, out=out / f"{kind}-checkpoints")
+    print(*(pd.read_csv(run.path / f"{name}.csv").round(2) for name in ("curve", "first_leaks")), sep="\n")
+
+
 def main(out: Path, kind: str, steps: list[str], files: int) -> None:
     folder, stored = out / kind, out / f"{kind}-truth.json"
+    if "watch" in steps:
+        watch(out, kind)
     if not folder.exists():
         tune(kind, folder)
     if "truth" in steps:

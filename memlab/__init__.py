@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from memlab.audit.text import audit_text as audit_text
     from memlab.audit.tuning import choose_alpha as choose_alpha
     from memlab.audit.tuning import tune_auto as tune_auto
+    from memlab.audit.watching.callback import AuditCallback as AuditCallback
     from memlab.backends.loading import load_model as load_model
     from memlab.backends.protocol import Model as Model
     from memlab.backends.protocol import Reply as Reply
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from memlab.lab.planting import plant as plant
     from memlab.lab.reversing import train_reverse_model as train_reverse_model
     from memlab.lab.unlearning import unlearn as unlearn
+    from memlab.lab.unlearning_audit import audit_unlearning as audit_unlearning
     from memlab.methods.records.codec import CoDeC as CoDeC
     from memlab.methods.records.completion import Completion as Completion
     from memlab.methods.records.inference import DatasetInference as DatasetInference

@@ -14,17 +14,24 @@ from typing import Any
 
 from .driver import run_audit
 from .kind import Audit, Kind, Options, Plan, Runner
-from .roles import Models
-from .surveying import CANARY_FIELDS, EVERY_KIND, Sought, distinct, overheard_secrets, survey
+from .roles import Loader, Models
+from .surveying import EVERY_KIND, Sought, distinct, overheard_secrets, survey
+from .watching.checkpoints import checkpoints_in, final_model, with_checkpoints
 from ..backends.loading import ModelSource
+from ..core.attempts import Json
 from ..core.keywords import checks_keywords
 from ..core.seeds import digest
+from ..data.records.canaries import CANARY_FIELDS
 from ..data.records.reader import Records, RecordSource, read_records
 from ..methods.method import Wanted
+from ..methods.records.coins import coin_scores, has_coin
 from ..methods.records.leaks import Leaks
 from ..report.run import Run
 
 # %% ../../nbs/lib/audit/leaks.ipynb #079c927a
+_TAILS_ASKED = 20
+
+
 @dataclass(frozen=True)
 class LeakAudit(Kind[Records, Leaks]):
     name, family, noun, method_settings, is_private = "leaks", Leaks, "record", ("decoys",), True
@@ -41,6 +48,8 @@ class LeakAudit(Kind[Records, Leaks]):
         sought, limit, seed, yours = self.sought, audit.options.limit, audit.options.seed, audit.data["target"]
         drawn = {group: distinct(records, limit, seed) for group, records in audit.data.items()}
         hashes = {f"{g}s": digest([digest(vars(s.record), s.copies) for s in own])[:16] for g, own in drawn.items()}
+        if "control" in drawn and all(has_coin(own.record) for own in drawn["control"]):
+            drawn["control"] = drawn["control"][:_TAILS_ASKED]
         looked_for = digest(
             sought.kinds, sought.fields, {k: p.pattern for k, p in sought.patterns.items()}, sought.allowed
         )
@@ -48,10 +57,14 @@ class LeakAudit(Kind[Records, Leaks]):
         taken = len(yours) if is_whole else limit
         coverage = {"records": len(yours), "taken": taken, "unreadable": len(yours.skipped)}
 
+        def coins() -> Json:
+            scored = coin_scores(audit.victim, audit.models.get("base"), audit.data)
+            return {"coins": scored} if scored else {}
+
         def surveyed(run: Runner) -> Plan:
             secrets, found = survey(drawn, sought, audit.victim, run)
             follow_up = partial(overheard_secrets, secrets)
-            return replace(plan, groups=secrets, fit=lambda _: coverage | found, follow_up=follow_up)
+            return replace(plan, groups=secrets, fit=lambda _: coverage | found | coins(), follow_up=follow_up)
 
         not_sought = [kind for kind in EVERY_KIND if kind not in sought.kinds]
         plan = Plan(
@@ -85,6 +98,7 @@ def audit_leaks(
 
     Args:
         model: the tuned model: a Hugging Face id, a folder, "vllm:ID", "openai:NAME", or what `load_model` returns.
+            If a folder holds a trainer's checkpoints, the report also shows when each value first leaked.
         data: the records that it was tuned on, such as a JSONL file of chats; see `read_records` for every form.
         controls: similar records that were held out of the tuning, in any of the same forms.
         out: the run's folder; by default a temporary one. Calling again with the same folder resumes the run.
@@ -103,4 +117,9 @@ def audit_leaks(
     """
     sought = Sought.given(kinds, fields, patterns, allow)
     options |= {"method": method, "out": out, "models": models, "limit": limit, "seed": seed, "base": base}
-    return run_audit(LeakAudit(sought), model, data, controls, **options)
+    run = run_audit(kind := LeakAudit(sought), final_model(model), data, controls, **options)
+    if run.manifest.status != "complete" or not checkpoints_in(model):
+        return run
+    given, reading = {"target": data, "control": controls}, Options(reading=options.get("reading", {}))
+    records = {group: kind.read(source, reading) for group, source in given.items() if source is not None}
+    return with_checkpoints(run, model, base, options.get("loader", Loader()), records, sought)

@@ -54,6 +54,7 @@ for _command in (
     audits.audit_table,
     records.audit_dataset,
     records.audit_leaks,
+    lab.audit_unlearning,
     records.add_canaries,
     records.clean,
     runs.check_model,

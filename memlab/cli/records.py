@@ -129,7 +129,7 @@ def add_canaries(
     times: Annotated[
         str, Option(help="How often canaries are repeated, with commas between the numbers.")
     ] = "1,2,4,8,16",
-    each: Annotated[int, Option(help="Canaries for each of those numbers.")] = 8,
+    each: Annotated[int | None, Option(help="How many go in for each number, on average; by default 4 to 48.")] = None,
     seed: shared.Seed = 0,
 ) -> None:
     """Add made-up secrets to a training file, to measure with audit-leaks after tuning."""

@@ -40,4 +40,4 @@ def damage(record: Json) -> str:
     if not (loss := record.get("unseen_loss")) or loss["after"] - loss["before"] <= _TOLERATED:
         return ""
     rise = f"its loss on unseen text rose from {loss['before']:.1f} to {loss['after']:.1f}"
-    return f"The training damaged the model: {rise}. A lower learning rate, or an adapter, may do less harm."
+    return f"The training damaged the model: {rise}. Fewer epochs, or the default learning rate, may do less harm."

@@ -129,8 +129,9 @@ def plant(
         out: the folder for the planted model. The same request finds it ready, and another is refused.
         exposures: how often each item is seen: one number, or one for each id. By default, until 95% are recited.
         length: plant only this many tokens of each document or record; by default all.
-        lora: the rank of a LoRA adapter to train; 0 trains all weights.
-        learning_rate: the optimizer's step size; by default 2e-4, or 1e-3 for an adapter.
+        lora: the rank of a LoRA adapter to train; 0 trains the model's own weights.
+        learning_rate: the optimizer's step size; by default 2e-4, or 1e-3 for an adapter. By default the model is also
+            held to its predictions on other text, and only its feed-forward layers learn. Give a rate to train plainly.
         batch_size: examples in a step.
         max_epochs: without `exposures`, give up after this many passes.
         seed: decides the order of the items, and an adapter's first weights.
@@ -139,11 +140,16 @@ def plant(
     """
     lora, rate = 16 if lora is True else lora, learning_rate or (1e-3 if lora else 2e-4)
     settings = {"length": length, "lora": lora, "learning_rate": rate, "batch_size": batch_size}
+    settings |= {} if learning_rate else {"anchored": True}
     training = Training("planted", model, settings | {"max_epochs": max_epochs, "seed": seed}, device)
     read = read_training_data(data, training.tokenization, length)
     plan = None if exposures is None else _exposures_by_item(exposures, read.texts)
 
     def teach(trainer: "Trainer") -> Json:
+        from memlab.lab.anchoring import anchor  # it imports torch
+
+        if not learning_rate:
+            anchor(trainer, read.texts.values(), seed)
         due = schedule(plan or dict.fromkeys(read.texts, max_epochs), seed)
         total = max(plan.values()) if plan else None
         with tqdm(due, "Planting", total, unit=" epochs", disable=not progress) as epochs:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from ..backends.tokenization import Tokenization
 from ..core.attempts import Json
-from ..core.errors import require_at_least
+from ..core.errors import MemlabError, require_at_least
 from ..core.seeds import digest
 from ..runs.training_record import RECORD, drafting, finished_record, read_record
 
@@ -78,6 +78,8 @@ class Training:
 
         def make(folder: Path) -> Json:
             rate, lora, seed = self.settings["learning_rate"], self.settings.get("lora", 0), self.settings["seed"]
+            if lora and self.base.base:
+                raise MemlabError(f"{self.base.name} is itself an adapter. Train all weights, or start from its base.")
             trainer = Trainer(self.base, rate, lora, seed, self.device)
             learnt = teach(trainer)
             trainer.save(folder)

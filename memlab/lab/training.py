@@ -7,7 +7,7 @@ __all__ = ['mixes_precision', 'Trainer']
 
 # %% ../../nbs/lib/lab/training.ipynb #87687a84
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -115,8 +115,6 @@ class Trainer:
     def __init__(
         self, checkpoint: Checkpoint, learning_rate: float, lora: int = 0, seed: int = 0, device: str | None = None
     ) -> None:
-        if lora and checkpoint.base:
-            raise MemlabError(f"{checkpoint.name} is itself an adapter. Train all weights, or start from its base.")
         self.checkpoint, self.device = checkpoint, choose_device(device)
         self.tokenization = Tokenization(checkpoint.tokenizer)
         network = checkpoint.load(self.device, torch.float32).requires_grad_(not lora)
@@ -124,6 +122,7 @@ class Trainer:
         self.is_mixed = _prepare(self.network, self.tokenization)
         self.trained = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trained, learning_rate, betas=(0.9, 0.95), weight_decay=0, fused=True)
+        self.penalty: Callable[[], torch.Tensor] | None = None  # joins the loss of every step
 
     def logprobs(self, batch: Sequence[Example]) -> tuple[list[torch.Tensor], dict[str, bool]]:
         """Each example's log-probabilities on its trained tokens, and whether each item is recited."""
@@ -144,6 +143,8 @@ class Trainer:
         if not loss.isfinite():
             raise MemlabError("Training diverged. Lower the learning rate.")
         loss.backward()
+        if self.penalty:
+            self.penalty().backward()
         torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()

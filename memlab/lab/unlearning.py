@@ -98,8 +98,9 @@ def unlearn(
         length: use only this many tokens of each document; by default all.
         until_loss: stop after the first epoch in which the mean loss per token on `forget` is this or more.
         epochs: stop after this many passes in any case.
-        lora: the rank of a LoRA adapter to train; 0 trains all weights.
-        learning_rate: the optimizer's step size; by default 1e-3, or 2e-5 for all weights.
+        lora: the rank of a LoRA adapter to train; 0 trains the model's own weights.
+        learning_rate: the optimizer's step size; by default 1e-3, or 2e-5 without an adapter. As in `plant`, the model
+            is held to its predictions on other text unless a rate is given.
         beta: how soon NPO lets go of a forgotten text; larger is sooner.
         batch_size: examples to forget in a step. As many retained ones join them.
         seed: decides the order of the examples, and an adapter's first weights.
@@ -110,6 +111,7 @@ def unlearn(
     rate = learning_rate or (1e-3 if lora else 2e-5)
     settings = {"method": method, "length": length, "epochs": epochs, "lora": lora, "learning_rate": rate}
     settings |= {"until_loss": until_loss, "beta": beta, "batch_size": batch_size, "seed": seed}
+    settings |= {} if learning_rate else {"anchored": True}
     training = Training("unlearned", model, settings, device)
     lost, kept = (
         document_training_data(read_documents(own), training.tokenization, length) for own in (forget, retain)
@@ -119,7 +121,14 @@ def unlearn(
         raise MemlabError(f"The document {both[0]!r} is among those to forget and those to retain.")
     sides = {"forget": lost.examples(list(lost.texts)), "retain": kept.examples(list(kept.texts))}
     request = training.request(["unlearn"], [lost.texts, kept.texts])
-    teach = partial(with_unseen_loss, lambda trainer: {"losses": _forget(trainer, sides, settings, progress)})
-    if spoilt := damage(training.run(out, request, teach)):
+
+    def teach(trainer: "Trainer") -> Json:
+        from memlab.lab.anchoring import anchor  # it imports torch
+
+        if not learning_rate:
+            anchor(trainer, lost.texts.values(), seed)
+        return {"losses": _forget(trainer, sides, settings, progress)}
+
+    if spoilt := damage(training.run(out, request, partial(with_unseen_loss, teach))):
         warnings.warn(spoilt, stacklevel=3)
     return Path(out).expanduser()

@@ -47,7 +47,8 @@ def _differences(stored: object, given: object, path: tuple[str, ...] = ()) -> I
 # %% ../../nbs/lib/runs/folder.ipynb #5bdc2009
 CALIBRATION = "calibration.json"
 _OWN_FILES = (ATTEMPTS, RESULTS, VERDICTS_FILE, "items.csv", "spans.csv", "records.csv", "summary.json", "report.html")
-_FURTHER_FILES = ("manifest.json", "summary.hash", CALIBRATION, "report-with*.html", "fits", ".*.draft")
+_CURVE_FILES = ("curve.csv", "first_leaks.csv")
+_FURTHER_FILES = ("manifest.json", "summary.hash", CALIBRATION, "report-with*.html", "fits", ".*.draft", *_CURVE_FILES)
 
 
 def _require_same_run(folder: Path, stored: Manifest | None, manifest: Manifest) -> None:

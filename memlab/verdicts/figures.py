@@ -16,6 +16,7 @@ import pandas as pd
 from ..core.attempts import Json
 from ..runs.manifest import MethodEntry
 from ..scoring.membership import feature_columns
+from .coins import coin_figures
 from .detection import auc_intervals, detection
 from .file_tests import FileTestsRule
 from .inference import growth
@@ -138,7 +139,8 @@ def _leaks(measured: Measured, _: MethodEntry) -> Json:
     scored = measured.items[measured.items.score.notna()].reindex(columns=columns)
     counts = scored[scored.group == "target"].groupby("kind").verdict.value_counts()
     kinds = {kind: counts[kind].to_dict() for kind in counts.index.unique("kind")}
-    return {"gap": None, "kinds": kinds, "by_times_seen": by_times_seen(scored).to_dict("list")}
+    coins = {"coins": coin_figures(measured.fit["coins"])} if measured.fit.get("coins") else {}
+    return {"gap": None, "kinds": kinds, "by_times_seen": by_times_seen(scored).to_dict("list")} | coins
 
 # %% ../../nbs/lib/verdicts/figures.ipynb #ee9975cd
 def _file_test(measured: Measured, _: MethodEntry) -> Json:

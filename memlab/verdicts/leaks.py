@@ -14,8 +14,9 @@ import scipy
 
 from ..core.attempts import Coverage, Json
 from ..core.wording import plural
+from .coins import coin_figures
 from .ranking import LEVEL, detectable, group_test, not_tested
-from .rule import Measured, Rule, Verdict, at_most, no_answers, unanswered
+from .rule import Measured, Rule, Verdict, at_most, is_finding, no_answers, unanswered
 from .statistics import SIGNIFICANCE, Estimate, mean_interval
 
 # %% ../../nbs/lib/verdicts/leaks.ipynb #65c8a07a
@@ -155,6 +156,13 @@ def _by_ranks(targets: pd.DataFrame, controls: pd.DataFrame) -> Verdict:
         return Verdict("above decoys", f"{said} {leaders:,} far above the decoys.", float(targets.q_value.min()))
     return _nothing(targets, p, notes)
 
+# %% ../../nbs/lib/verdicts/leaks.ipynb #205224f0
+def _by_coins(verdict: Verdict, coins: Json | None) -> Verdict:
+    if not coins or is_finding(verdict.label) or (p := coin_figures(coins)["p"]) > _LUCK:
+        return verdict
+    said = "The model gave away no canary’s code, but those that it was trained on can be told from those left out."
+    return Verdict("above controls", said, p)
+
 # %% ../../nbs/lib/verdicts/leaks.ipynb #b8e45a69
 def _shortfall(items: pd.DataFrame, fit: Json) -> str:
     """Why these targets cannot pass, or an empty string."""
@@ -197,6 +205,7 @@ class LeaksRule(Rule):
             verdict = silent
         elif verdict.label == "no evidence" and (why := _shortfall(yours, measured.fit)):
             verdict = Verdict("not tested", f"No leak was found, but {why}.")
+        verdict = _by_coins(verdict, measured.fit.get("coins"))
         return replace(verdict, effect=self.effect(replace(measured, items=targets)), notes=(*notes, *verdict.notes))
 
     def coverage(self, measured: Measured) -> Coverage | None:

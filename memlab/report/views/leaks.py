@@ -20,6 +20,8 @@ from ...data.values.stock_wording import WORD
 from ..exhibits import shown_prompt
 from ..page import Card, Section
 from ..plots import COLOURS, as_percent, bar_plot, literal, report_figure
+from .coins import coin_details, coin_section, draw_coins
+from .curve import curve_details, curve_section
 from .view import View
 from ...verdicts.rule import is_finding
 from ...verdicts.statistics import rate_interval
@@ -204,11 +206,13 @@ class LeaksView(View):
         return self.items[self.items.score.notna()].reindex(columns=sorted(columns))
 
     def details(self) -> Iterator[str]:
+        yield from coin_details(self.summary["coins"]) if "coins" in self.summary else ()
         for verdict, opening in (("extracted", "Extracted"), ("above decoys", "Ranked above their decoys")):
             if counts := [
                 f"{kind} ({own[verdict]:,})" for kind, own in self.summary["kinds"].items() if verdict in own
             ]:
                 yield f"{opening}, by kind of value: {', '.join(counts)}."
+        yield from curve_details(self.fit["curve"]) if "curve" in self.fit else ()
         if (exposure := self.summary["measures"].get("exposure")) and exposure["target"]:
             beside = f", and the controls’ {with_range(exposure['control'], 1)}" if exposure["control"] else ""
             yours = with_range(exposure["target"], 1)
@@ -221,7 +225,7 @@ class LeaksView(View):
             yield f"Looked for in {self.fit['taken']:,} of {plural(self.fit['records'], 'record')}: {named}.{read}"
 
     def cautions(self) -> Iterator[str]:
-        yield from self.fit.get("notes", ())
+        yield from (*self.fit.get("notes", ()), *self.fit.get("curve", {}).get("notes", ()))
         if public := self.manifest.models.get("public"):
             yield f"What any model knows was measured on {public}. --base names the model that you tuned."
         untested = self.scored[(self.scored.group == "target") & (self.scored.verdict == "not tested")]
@@ -230,18 +234,25 @@ class LeaksView(View):
 
     def plot(self, views: Sequence[View]) -> Figure:
         counts, is_ranked = pd.DataFrame(self.summary["by_times_seen"]), self.scored.exposure.notna().any()
+        has_coins = bool(self.summary.get("coins", {}).get("detection"))
         has_curve = (counts.times_seen > 0).sum() > 1 or not is_ranked
         figure, panels = report_figure(max(2.6, 1 + 0.5 * self.scored.kind.nunique()), int(is_ranked) + int(has_curve))
-        if is_ranked:
+        if has_coins:
+            draw_coins(panels[0], self.summary["coins"])
+        elif is_ranked:
             draw_exposures(panels[0], self.scored)
-        if has_curve:
+        if has_curve and (is_ranked or not has_coins):
             draw_detection(panels[-1], counts)
         return figure
 
     def sections(self, with_text: bool) -> Iterator[Section]:
         where = "in the clear." if self.shows_values else "masked here; items.csv has them in the clear."
         title = f"{self.name}: by kind" if len(self.manifest.methods) > 1 else "By kind"
-        if len(risks := self.tables()["records"]):
+        if self.summary.get("coins", {}).get("detection"):
+            yield coin_section(self.summary["coins"])
+        if "curve" in self.fit:
+            yield curve_section(self.fit["curve"])
+        if len(risks := self.tables()["records"]) and set(self.scored.kind) != {"canary"}:
             yield Section("What to do next", "", ["Step", "What"], _NEXT_STEPS)
             shown = risks[:_MOST_RECORDS].drop(columns=[] if self.shows_values else "record")
             about = f"The first {len(shown):,} of {len(risks):,} with a finding; records.csv has all, with their ids."
@@ -250,7 +261,14 @@ class LeaksView(View):
         yield Section(title, f"Values are {where}", *_by_kind(self.scored))
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {"records": by_record(self.scored, self.evidence)}
+        tables = {"records": by_record(self.scored, self.evidence)}
+        if curve := self.fit.get("curve"):
+            yours = self.scored[self.scored.group == "target"].reindex(columns=["id", "kind", "value", "verdict"])
+            dated = (
+                yours.assign(step=yours.id.map(curve["first_steps"].get)).dropna(subset="step").astype({"step": int})
+            )
+            tables |= {"curve": pd.DataFrame(curve["points"]), "first_leaks": dated.sort_values("step", kind="stable")}
+        return tables
 
     def beside(self, other: View) -> tuple[str, Figure, Section] | None:
         files = {own.manifest.settings["data"]["targets"] for own in (self, other)}
@@ -261,7 +279,9 @@ class LeaksView(View):
 
     def card(self, item: pd.Series, evidence: Json) -> Card:
         ranked = f"rank {item['rank']:.0f} of {item.candidates:.0f}" if pd.notna(item.exposure) else ""
-        facts = [_ASKERS.get(item.asker), ranked, f"in {plural(int(item.times_seen), 'record')}", item.reason]
+        step = self.fit.get("curve", {}).get("first_steps", {}).get(item.id) if item.group == "target" else None
+        since = "" if step is None else f"since step {step:,}"
+        facts = [_ASKERS.get(item.asker), ranked, f"in {plural(int(item.times_seen), 'record')}", since, item.reason]
         common = None if self.shows_values else self.fit.get("common_words", ())
         return Card(item.id, item.verdict, " · ".join(filter(None, facts)), _leak_texts(item, evidence, common))
 
