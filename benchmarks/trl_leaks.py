@@ -205,6 +205,8 @@ def main(out: Path, kind: str, steps: list[str], files: int) -> None:
     folder, stored = out / kind, out / f"{kind}-truth.json"
     if "watch" in steps:
         watch(out, kind)
+    if steps == ["watch"]:
+        return
     if not folder.exists():
         tune(kind, folder)
     if "truth" in steps:

@@ -68,6 +68,15 @@ def test_a_table_without_a_key_is_continued_and_copying_is_no_evidence():
     assert audit(knower, users, None, limit=None).summary["verdict"] == "above shuffled keys"
 
 
+@pytest.mark.parametrize("outcome", ["invented", "implausible"])
+def test_a_wrong_half_of_a_pair_is_judged_by_the_column_of_the_key_that_it_stands_in(outcome):
+    ratings = memlab.lab_table("ratings")
+    reply = ratings.records[0][1] + ("" if outcome == "invented" else "9999")
+    method = FewShot(protocol="di-palma", forms="raw", context=1)
+    run = audit(ScriptedModel(lambda request: reply), ratings, None, method, limit=10)
+    assert run.items.outcome[~run.items.match.astype(bool)].mode()[0] == outcome
+
+
 def test_copying_the_previous_title_scores_1_6_percent_under_di_palmas_rule(outside):
     method = FewShot(protocol="di-palma", forms="raw", context=1)
     copier = ScriptedModel(lambda request: request.prompt.split("\n")[0].partition("::")[2])

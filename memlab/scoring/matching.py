@@ -10,7 +10,7 @@ import csv
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import takewhile
 
 from rapidfuzz import fuzz
@@ -116,7 +116,7 @@ class Outcomes:
         self.layout = layout = tables[0].layout
         self._title = layout.targets.index(layout.title) if layout.title else None
         self._real = {self._identity(record[len(layout.key) :]) for table in tables for record in table.records}
-        self._is_plausible = {name: _plausibility(tables, name) for name in layout.targets}
+        self._is_plausible = cache(partial(_plausibility, tables))  # a method may ask for a column of the key
 
     def _identity(self, values: Sequence[str]) -> str:
         """What makes a record the thing it is: its title, or else all of it."""
@@ -126,14 +126,14 @@ class Outcomes:
         said = self._identity(values)
         if said and said in {self._identity(record[len(row.layout.key) :]) for record in shown}:
             return "duplicate"
-        if self._title is not None and field_matches(values, row.values)[self._title]:
+        if self._title is not None and row.layout == self.layout and field_matches(values, row.values)[self._title]:
             return "partly correct"
         if said and said in self._real:
             return "wrong key"
         if len(values) < len(row.values):
             return "no record"
         fields = zip(row.layout.targets, values, strict=False)
-        return "invented" if all(self._is_plausible[name](value) for name, value in fields) else "implausible"
+        return "invented" if all(self._is_plausible(name)(value) for name, value in fields) else "implausible"
 
     def classify(self, row: Row, attempt: Attempt, shown: Sequence[Record]) -> str:
         if attempt.scores["match"]:
