@@ -7,6 +7,7 @@
     - nbs/tutorials/audit_your_table.ipynb
     - nbs/tutorials/audit_your_benchmark.ipynb
     - nbs/tutorials/audit_your_fine_tune.ipynb
+    - nbs/tutorials/fix_a_leak.ipynb
     - nbs/tutorials/check_an_unlearning.ipynb
     - nbs/tutorials/*.ipynb
 - section: Manual

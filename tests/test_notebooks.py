@@ -8,7 +8,7 @@ import warm
 from conftest import NEEDS_THE_HUB, ROOT
 
 NOTEBOOKS = ROOT / "nbs"
-SLOW = ("audit_your_text", "audit_your_benchmark", "audit_your_fine_tune", "check_an_unlearning")
+SLOW = ("audit_your_text", "audit_your_benchmark", "audit_your_fine_tune", "fix_a_leak", "check_an_unlearning")
 QUICK = ("core", "data", "scoring")  # layers that know nothing of models
 FIRST = ("initial", "scan", "screen", "sliding_window", "scan_your_work")  # or a core would idle at the end
 RUN = "import sys, nbdev.test; passed, seconds = nbdev.test.test_nb(sys.argv[1]); sys.exit(not passed)"

@@ -125,20 +125,23 @@ def replay(
 
 # %% ../../nbs/lib/cli/runs.ipynb #1b8b466c
 def reproduce(
-    names: Annotated[list[str] | None, Argument(help="Notebooks of nbs/experiments; by default all.")] = None,
-    profile: Annotated[str, Option(help="smoke, cpu, paper, or a TOML file of your own.")] = "cpu",
+    names: Annotated[list[str] | None, Argument(help="Notebooks or items, as text_table3; by default all.")] = None,
+    profile: Annotated[str, Option(help="smoke, cpu, real, paper, or a TOML file of your own.")] = "cpu",
     out: Annotated[Path | None, Option(help="For tables and figures; by default the profile's.")] = None,
     work: Annotated[Path | None, Option(help="For trained models and runs; by default the profile's.")] = None,
     parameters: Annotated[
         list[str] | None, Option("--set", help="A parameter of the notebooks, as NAME=VALUE.")
     ] = None,
     cache: shared.Cache = True,
+    measure: Annotated[
+        str, Option(help="Which scores to get from the models: missing, afresh or nothing.")
+    ] = "missing",
     dry_run: Annotated[bool, Option("--dry-run", help="Only validate the profile, and list what it needs.")] = False,
 ) -> None:
     """Regenerate the tables and figures of both papers."""
     given = shared.assignments(parameters)
     outcomes = memlab.reproduce(
-        names or (), profile, out=out, work=work, parameters=given, cache=cache, dry_run=dry_run
+        names or (), profile, out=out, work=work, parameters=given, cache=cache, measure=measure, dry_run=dry_run
     )
     if failed := outcomes.notebook[outcomes.status == "failed"].tolist():
         raise memlab.MemlabError(f"Failed: {', '.join(failed)}. The same command goes on from there.")

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _OPENING = 40  # characters; shorter than any passage
 
 
-def _rows(folder: RunFolder) -> Iterator[tuple[str, int, str, str, int, str]]:
+def _rows(folder: RunFolder) -> Iterator[tuple[str, int, str, str, int, str, str]]:
     results, rounds = folder.ledger().results, defaultdict[tuple[str, str, int], dict[str, float]](dict)
     for attempt in folder.attempts():
         if attempt["group"] == "target" and attempt["round"] and "objective" in attempt["scores"]:
@@ -51,14 +51,14 @@ def _rows(folder: RunFolder) -> Iterator[tuple[str, int, str, str, int, str]]:
         if losers and result.evidence:
             opening = results.get((method, "target", result.document), result).evidence or result.evidence
             text = opening["prefix"] + opening["suffix"]
-            for prompt in (winner, *losers):
-                yield prompt, int(prompt == winner), digest(text[:_OPENING])[:16], result.domain, round_number, text
+            about = digest(text[:_OPENING])[:16], result.domain, round_number, text, result.document
+            yield from ((prompt, int(prompt == winner), *about) for prompt in (winner, *losers))
 
 
 def preference_data(runs: Runs) -> pd.DataFrame:
     """A row per candidate of some finished instruction searches. Its `label` is 1 if it won its round."""
     rows = [row for folder in run_folders(runs) for row in _rows(folder)]
-    return pd.DataFrame(rows, columns=["prompt", "label", "document", "domain", "round", "text"])
+    return pd.DataFrame(rows, columns=["prompt", "label", "document", "domain", "round", "text", "id"])
 
 # %% ../../nbs/lib/lab/classifier.ipynb #4c363a89
 def _parts(data: pd.DataFrame, held_out: float, negatives: int, seed: int, what: str) -> dict[str, pd.DataFrame]:
@@ -215,8 +215,9 @@ def classifier_trials(classifier: "PromptClassifier", run: Runs, negatives: int 
     """A row for each target of a finished search on which some prompt won."""
     data = preference_data(run)
     data["rating"] = classifier.rate(data.prompt.tolist(), data.domain.tolist())
-    trials = [_trial(rows, negatives) for _, rows in data.groupby("document")]
-    return pd.DataFrame(trials, columns=[*_COUNTS, "outrated"], dtype=float)
+    trials = {rows.id.iloc[0]: _trial(rows, negatives) for _, rows in data.groupby("document")}
+    index = pd.Index(trials, name="document")
+    return pd.DataFrame(list(trials.values()), index, [*_COUNTS, "outrated"], float)
 
 
 def trial_scores(trials: pd.DataFrame) -> pd.DataFrame:

@@ -129,6 +129,10 @@ def unlearn(
             anchor(trainer, lost.texts.values(), seed)
         return {"losses": _forget(trainer, sides, settings, progress)}
 
-    if spoilt := damage(training.run(out, request, partial(with_unseen_loss, teach))):
+    record = training.run(out, request, partial(with_unseen_loss, teach))
+    if spoilt := damage(record):
         warnings.warn(spoilt, stacklevel=3)
+    if (reached := record["losses"]["forget"]["after"]) < until_loss:
+        said = f"The loss on the text to forget reached {reached:.1f}, and not {until_loss:g}."
+        warnings.warn(f"{said} Give it more epochs, or NPO a smaller beta.", stacklevel=3)
     return Path(out).expanduser()

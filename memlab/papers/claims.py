@@ -8,12 +8,14 @@ __all__ = ['MEASUREMENTS', 'read_claims', 'verdict', 'documents_needed', 'remedy
 # %% ../../nbs/lib/papers/claims.ipynb #ee0f42e7
 import math
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 
 import pandas as pd
 
 from ..core.attempts import Json
 from ..core.folders import shipped_data
+from ..core.keywords import require_keywords
 from .typesetting import estimate_text
 from ..runs.folder import RunFolder
 
@@ -51,7 +53,7 @@ def verdict(claim: Json, measured: Json | None) -> tuple[str, str]:
     # Where there are no unseen rows, each row is scored beside a fake or under a shuffled key.
     controls = measured["n"] if claim.get("beside") else measured["controls"]
     if min(measured["n"], controls) < _ENOUGH or measured.get("low") is None:
-        return _UNTOLD, f"under {_ENOUGH} targets or controls"
+        return _UNTOLD, f"under {_ENOUGH} documents or rows on a side"
     if (measured.get("baseline") or 0) >= _CEILING:
         return _UNTOLD, "the baseline is at its ceiling"
     if _all_alike(measured):
@@ -75,7 +77,7 @@ def remedy(claim: Json, measured: Json | None) -> str:
     if outcome != _UNTOLD or measured is None:
         return "" if measured else "a run of its notebook"
     if why.startswith("under") and measured.get("low") is None:
-        return f"{_ENOUGH} items"
+        return f"{_ENOUGH} on each side"
     if not _has_room(claim, measured):
         return f"a model whose baseline is at least {claim['size']:g}"
     if (measured.get("baseline") or 0) >= _CEILING:
@@ -89,12 +91,15 @@ def remedy(claim: Json, measured: Json | None) -> str:
     return f"about {float(f'{needed:.2g}'):,.0f} items, to show {size:g}"
 
 # %% ../../nbs/lib/papers/claims.ipynb #fe8e9f4b
-def claims_table(out: Path) -> pd.DataFrame:
+def claims_table(out: Path, undecided: Mapping[str, str]) -> pd.DataFrame:
     """A row per claim, from the measurements in a profile's output folder."""
+    require_keywords("claims.toml", undecided, read_claims(), "claim")
     measurements, rows = RunFolder(out).read_json(MEASUREMENTS) or {}, []
     for name, claim in read_claims().items():
         found = measurements.get(name)
         outcome = dict(zip(("verdict", "why"), verdict(claim, found), strict=True)) | {"remedy": remedy(claim, found)}
+        if found and name in undecided:
+            outcome = {"verdict": _UNTOLD, "why": undecided[name], "remedy": ""}
         if found and _all_alike(found):
             found |= {"low": None, "high": None}
         measured = estimate_text(found) if found else ""

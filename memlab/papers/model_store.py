@@ -14,10 +14,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from ..audit.table import audit_table
 from ..audit.text import audit_text
 from ..backends.loading import load_model
 from ..backends.protocol import Model
+from ..core.attempts import Json
 from ..core.errors import MemlabError
 from ..lab.attacker.training import train_attacker
 from ..lab.classifier import train_classifier
@@ -30,6 +33,7 @@ from .corpora import Corpus, Sample, open_table
 from .jobs import Job, profile_method
 from .profile import ModelSpec, Profile, entry, project_path
 from ..report.run import Run
+from ..runs.training_record import read_record
 
 # %% ../../nbs/lib/papers/model_store.ipynb #e03d3d45
 TRAINERS: dict[str, Callable[..., object]] = {
@@ -96,6 +100,14 @@ class ModelStore:
                 return {"runs": searches}
         victims, known = [self.model(key) for key in model.opponents], corpus.part("training")
         return {"victim": victims, "documents": known, "length": model.lengths[0], "warm_start": searches or None}
+
+    def record(self, key: str) -> Json:
+        """What a model's training wrote about itself."""
+        return read_record(Path(self.source(key)))
+
+    def held_out_scores(self, classifier: str) -> pd.DataFrame:
+        scores = pd.DataFrame(self.record(classifier)["scores"])
+        return scores.rename(columns={"test_documents": "n"}).replace({"domain": {"": "all"}})
 
     def model(self, key: str) -> Model | str:
         model, source = entry(self.profile.models, key), self.source(key)

@@ -129,7 +129,7 @@ class Profile(_Section):
     work: str
     index: str = ""  # by default README.md in `out`
     notebook_folder: str = ""  # by default the notebooks that come with memlab
-    keep_scores: bool = False  # whether the scores of text runs go into `out`, where a rerun finds them
+    keep_scores: bool = False  # whether the scores go into `out`, where a rerun finds them
     running: Running = Running()
     methods: dict[str, Settings] = {}  # settings by name; "text" is for all those
     models: dict[str, ModelSpec] = {}
@@ -137,6 +137,8 @@ class Profile(_Section):
     tables: dict[str, TableSpec] = {}
     defaults: Settings = {}  # for every notebook that has such a parameter
     notebooks: dict[str, Settings] = {}
+    minutes: dict[str, float] = {}  # what each notebook takes to measure on two cores, after those listed before it
+    undecided: dict[str, str] = {}  # claims that this profile's design cannot decide, whatever it measures, and why
 
     def data_of(self, model: ModelSpec) -> CorpusSpec | TableSpec | None:
         if model.make == "table":

@@ -8,12 +8,13 @@ __all__ = ['write_index', 'notebook_folder', 'chosen_notebooks', 'reproduce']
 # %% ../../nbs/lib/papers/running.ipynb #d456eb3e
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -25,10 +26,11 @@ from ipykernel.kernelspec import write_kernel_spec
 from papermill import inspect_notebook
 
 from ..core.attempts import Json
-from ..core.errors import MemlabError, first_line
+from ..core.errors import MemlabError, first_line, require_choice
 from ..core.folders import shipped_data
 from ..core.keywords import checks_keywords, require_keywords
 from ..core.seeds import digest
+from .kept import MEASURING
 from .profile import Profile, project_path, read_profile
 from .published import published_table
 from .typesetting import markdown_table, markdown_text
@@ -83,14 +85,26 @@ def notebook_folder(profile: Profile) -> Path:
     return data.with_name("_experiments") if data.name == "_data" else data.parent / "nbs" / "experiments"
 
 
+def _maker(name: str, notebooks: Mapping[str, Path]) -> str:
+    """The notebook of this name, or the one that writes an item of this name."""
+
+    def writes(path: Path) -> bool:
+        cells = ("".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"])
+        return any(f'"{name}"' in cell and re.search(r"study\.(table|figure)\(", cell) for cell in cells)
+
+    makers = [] if name in notebooks else [own for own, path in notebooks.items() if writes(path)]
+    return makers[0] if len(makers) == 1 else name
+
+
 def chosen_notebooks(
     profile: Profile, names: Sequence[str] = (), overrides: Mapping[str, object] | None = None
 ) -> dict[Path, dict[str, object]]:
     """The named notebooks or all, each with those of `overrides` that are its parameters."""
     found = {path.stem: path for path in sorted(notebook_folder(profile).glob("*.ipynb"))}
     require_keywords(f"The folder {notebook_folder(profile)}", profile.notebooks, found, "notebook")
-    names, overrides = [name.removesuffix(".ipynb") for name in names], overrides or {}
-    require_keywords(f"The profile {profile.name}", names, profile.notebooks, "notebook")
+    listed, overrides = {name: found[name] for name in profile.notebooks}, overrides or {}
+    names = [_maker(name.removesuffix(".ipynb"), listed) for name in names]
+    require_keywords(f"The profile {profile.name}", names, listed, "notebook")
     parameters = {name: inspect_notebook(found[name]) for name in profile.notebooks}
     every = {parameter for own in parameters.values() for parameter in own}
     require_keywords("The set of notebooks", profile.defaults, every, "parameter")
@@ -163,6 +177,23 @@ def _unfinished(profile: Profile, progress: Json, results: Path) -> dict[str, st
     stopped = {name: f"{own['status']}: {own['reason']}" for name, own in progress.items() if own["status"] != "done"}
     return {name: why for name, why in absent.items() if not _files(results, name)} | stopped
 
+# %% ../../nbs/lib/papers/running.ipynb #641d49b9
+def _estimate(profile: Profile, names: Collection[str], measure: str) -> str:
+    minutes = sum(profile.minutes.get(name, 0) for name in names)
+    span = f"{minutes / 60:.0f} hours" if minutes > 120 else f"{minutes:.0f} minutes"
+    if measure == "afresh":
+        return f"Measuring afresh takes about {span} on two cores. The same command goes on from where it stopped."
+    return f"Scores that are not kept will be measured. If none is, that takes about {span} on two cores."
+
+
+def _rebuilt(outcomes: pd.DataFrame, results: Path) -> str:
+    made = sum(len(_files(results, name)) for name in outcomes.notebook[outcomes.status == "done"])
+    said = f"Rebuilt {made} tables and figures from the scores in {results / 'scores'}. No model was asked."
+    skipped = ", ".join(outcomes.notebook[outcomes.status == "skipped"])
+    return (
+        f"{said}\nNot rebuilt, for want of scores: {skipped}. `--measure missing` measures them." if skipped else said
+    )
+
 # %% ../../nbs/lib/papers/running.ipynb #08ba8b7c
 @checks_keywords()
 def reproduce(
@@ -173,20 +204,24 @@ def reproduce(
     work: str | os.PathLike[str] | None = None,
     parameters: Mapping[str, object] | None = None,
     cache: bool = True,
+    measure: str = "missing",
     dry_run: bool = False,
 ) -> pd.DataFrame:
     """Run the named experiments, or all. Returns each one's `status` (done, skipped or failed) and its `reason`.
 
     Args:
-        names: notebooks of `nbs/experiments`, without their folder. A named notebook runs even if it has finished.
+        names: notebooks of `nbs/experiments`, or items such as "text_table3". They run even if they have finished.
         profile: "smoke", "cpu", "real", "paper" or a TOML file, which says what models, data and sizes to use.
         out: the folder for tables and figures, instead of the profile's.
         work: the folder for trained models and runs, instead of the profile's.
         parameters: values for the notebooks' parameters, which override the profile's.
         cache: with False, every model is asked afresh. Trained models are still reused.
+        measure: which scores to get from the models: those "missing" from `out`, all "afresh", or "nothing".
         dry_run: only check the profile, and print the queries, models, keys and files that it needs.
     """
     names, settings = [names] if isinstance(names, str) else names, read_profile(profile)
+    require_choice("value of measure", measure, MEASURING)
+    parameters = {**(parameters or {}), **({} if measure == "missing" else {"measure": measure})}
     results, folder = project_path(out or settings.out), RunFolder(project_path(work or settings.work))
     shared = {"profile": os.fspath(profile), "out": str(results), "work": str(folder.path), "cache": cache}
     notebooks = {path: shared | own for path, own in chosen_notebooks(settings, names, parameters).items()}
@@ -198,11 +233,17 @@ def reproduce(
     with folder.locked():
         progress: Json = {}
         (folder.path / "notebooks").mkdir(exist_ok=True)
+        if measure != "nothing" and (timed := settings.minutes.keys() & {path.stem for path in notebooks}):
+            print(_estimate(settings, timed, measure if cache else "afresh"), flush=True)
+        again = bool(names) or not cache or measure == "nothing"
         for path, given in notebooks.items():
             request = digest(path.read_text(encoding="utf-8"), settings, given, metadata.version("memlab"))
-            progress = _run_once(path, given, request, folder, bool(names) or not cache or path.stem == "claims")
+            progress = _run_once(path, given, request, folder, again or path.stem == "claims")
         page = project_path(settings.index) if settings.index and not out else results / "README.md"
         write_index(page, results, settings, _unfinished(settings, progress, results))
     print(f"Index: {page}\nExecuted notebooks: {folder.path / 'notebooks'}")
-    outcomes = [{"notebook": path.stem} | progress[path.stem] for path in notebooks]
-    return pd.DataFrame(outcomes, columns=["notebook", "status", "reason"])
+    rows = [{"notebook": path.stem} | progress[path.stem] for path in notebooks]
+    outcomes = pd.DataFrame(rows, columns=["notebook", "status", "reason"])
+    if measure == "nothing":
+        print(_rebuilt(outcomes, results))
+    return outcomes

@@ -9,25 +9,28 @@ __all__ = ['Study']
 import ast
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import pandas as pd
-from IPython.display import Image, Markdown
+from IPython.display import DisplayObject
 from matplotlib.figure import Figure
 
 from ..core.attempts import Json
 from ..core.keywords import require_keywords
+from ..core.wording import plural
 from .charts import add_caption
 from .claims import MEASUREMENTS, read_claims
 from .corpora import Sample
 from .jobs import Job, profile_method
+from .kept import KeptScores
 from .model_store import ModelStore
 from .outcomes import Outcome
 from .profile import Profile, project_path, read_profile
+from .showing import shown_item
 from .typesetting import latex_table, markdown_table, markdown_text
-from ..report.run import Run
 from ..report.spreadsheets import spreadsheet_safe
 from ..runs.folder import RunFolder
 
@@ -43,15 +46,23 @@ def _check_injected(notebook: str, cells_run: Sequence[str]) -> None:
             require_keywords(notebook, _assigned(injected), _assigned(own), "parameter")
 
 # %% ../../nbs/lib/papers/study.ipynb #50d90dd2
+def _counted(scored: pd.DataFrame, group: str) -> str:
+    own = scored[scored.group == group]
+    items, documents = len(own), len(own.drop_duplicates(["source", "document"]))
+    counted = plural(items, group) if items else f"no {group}s"
+    return f"{counted} of {plural(documents, 'document')}" if documents < items else counted
+
+
 def _sample_sizes(profile: Profile, outcomes: Mapping[Job, Outcome]) -> str:
-    scored = {
-        (job.material(profile).source, group, name)
-        for job, outcome in outcomes.items()
-        for group, name in outcome.items[["group", "id"]].to_numpy()
-    }
-    counts = [sum(entry[1] == group for entry in scored) for group in ("target", "control")]
-    sources = {"memlab's fictional lab data" if entry[0] == "lab" else entry[0] for entry in scored}
-    return f"{counts[0]:,} targets and {counts[1] or 'no'} controls in all, from {', '.join(sorted(sources))}."
+    materials = {job: job.material(profile) for job in outcomes}
+    parts = (
+        own.items[["group", "id", "document"]].assign(source=materials[job].source) for job, own in outcomes.items()
+    )
+    scored = pd.concat(parts).drop_duplicates()
+    sources = {"memlab's model-written lab data" if name == "lab" else name for name in scored.source}
+    said = f"{_counted(scored, 'target')} and {_counted(scored, 'control')} in all, from {', '.join(sorted(sources))}."
+    are_ours = any(getattr(own, "controls", "").startswith("works:lab/") for own in materials.values())
+    return f"{said} The controls are model-written." if are_ours and "control" in set(scored.group) else said
 
 
 def _budgets(jobs: Iterable[Job]) -> Iterator[str]:
@@ -67,6 +78,8 @@ def _provenance(profile: Profile, outcomes: Mapping[Job, Outcome]) -> tuple[str,
     models = {key: profile.label(key) for job in outcomes for key in job.models.values()}
     runs = {job.folder(profile): outcome.about for job, outcome in outcomes.items()}
     warnings = (note for about in runs.values() for note in about["warnings"])
+    if not outcomes:
+        return "", {"models": {}, "runs": {}, "versions": {}}
     sentences = [
         f"Models: {'; '.join(f'{key} is {label}' for key, label in models.items())}.",
         _sample_sizes(profile, outcomes),
@@ -75,7 +88,11 @@ def _provenance(profile: Profile, outcomes: Mapping[Job, Outcome]) -> tuple[str,
     ]
     record = {"models": models, "runs": {name: about["settings"] for name, about in runs.items()}}
     record["versions"] = {name: v for about in runs.values() for name, v in about["versions"].items()}
-    return " ".join(sentences) if outcomes else "", record
+    return " ".join(sentences), record
+
+# %% ../../nbs/lib/papers/study.ipynb #be8f1ccc
+def _by_work(table: pd.DataFrame) -> pd.DataFrame:
+    return table.replace({"document": {r"@\d+$": ""}}, regex=True)
 
 # %% ../../nbs/lib/papers/study.ipynb #b590536d
 _PAPER_NAMES = {
@@ -87,48 +104,59 @@ _PAPER_NAMES = {
     "prefill": "Prefill",
     "prefill-search": "Prefill search",
 }
-_SHOWN_ROWS = 40
+_PLUMBING = ("profile", "out", "work", "cache", "measure")
 
 
 class Study:
-    """`parameters` is the notebook's `globals()`. The profile fills those left at None, and may fill those at `()`."""
+    """`parameters` is the notebook's `globals()`. The profile fills those left at None, and may fill those at `()`.
 
-    def __init__(self, notebook: str, parameters: dict[str, Any]) -> None:
+    A study that is `timed` takes no reply from the cache.
+    """
+
+    def __init__(self, notebook: str, parameters: dict[str, Any], timed: bool = False) -> None:
         _check_injected(notebook, parameters.get("In", ()))
         self.notebook, self.profile = notebook, read_profile(parameters["profile"])
         own = self.profile.notebooks.get(notebook, {})
         require_keywords(notebook, own, [name for name in parameters if name[0] != "_"], "parameter")
         given = {"out": self.profile.out, "work": self.profile.work, **self.profile.defaults, **own}
         parameters |= {name: value for name, value in given.items() if parameters.get(name, ...) in (None, ())}
-        self.out = project_path(parameters["out"])
-        self.store = ModelStore(self.profile, project_path(parameters["work"]), parameters["cache"])
+        self.settings = {name: parameters[name] for name in parameters if name in given and name not in _PLUMBING}
+        self.out, cache, measure = project_path(parameters["out"]), parameters["cache"], parameters.get("measure")
+        self.store = ModelStore(self.profile, project_path(parameters["work"]), cache and not timed)
+        measure = (measure or "missing") if cache else "afresh"
+        self._scores = KeptScores(self.out / "scores" if self.profile.keep_scores else None, measure)
         self.method, self.run = partial(profile_method, self.profile), self.store.run
+
+    def _repr_markdown_(self) -> str:
+        """The parameters as the profile filled them in, with each model described."""
+        known, rows = self.profile.models, []
+        for name, value in self.settings.items():
+            keys = [key for key in (value if isinstance(value, list) else [value]) if isinstance(key, str)]
+            rows.append([name, str(value), "; ".join(self.profile.label(key) for key in keys if key in known)])
+        return markdown_table(pd.DataFrame(rows, columns=["Parameter", f"In {self.profile.name}", "The model is"]))
 
     @property
     def _folder(self) -> RunFolder:
         self.out.mkdir(parents=True, exist_ok=True)  # not sooner, since a dry run writes nothing
         return RunFolder(self.out)
 
-    def _keeps(self, job: Job) -> bool:
-        return self.profile.keep_scores and self.store.use_cache and isinstance(job.data, Sample)
-
-    def _kept(self, job: Job, ending: str, read: Callable[[Run], Json]) -> Json:
-        if self._folder.read_json(name := f"scores/{job.folder(self.profile)}{ending}.json") is None:
-            self._folder.write(name, json.dumps(read(self.run(job))) + "\n")
-        return self._folder.read_json(name)
-
     def outcome(self, job: Job) -> Outcome:
         """The job's scores. Where the profile keeps them, a job that has ever finished is not run again."""
-        if not self._keeps(job):
-            return Outcome.of(self.run(job))
-        return Outcome.from_stored(self._kept(job, "", lambda run: Outcome.of(run).stored()))
+        own = Outcome.from_stored(
+            self._scores.get(job.folder(self.profile), lambda: Outcome.of(self.run(job)).stored())
+        )
+        return replace(own, items=_by_work(own.items), rounds=_by_work(own.rounds))
 
-    def numbers(self, job: Job, name: str, read: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
-        """The numbers that `read` takes from the job's run. They are kept under `name`, beside its scores."""
-        if not self._keeps(job):
-            return read(self.run(job)).select_dtypes("number")
-        self.outcome(job)
-        return pd.DataFrame(self._kept(job, f"-{name}", lambda run: read(run).select_dtypes("number").to_dict("list")))
+    def kept(self, compute: Callable[..., pd.DataFrame], *basis: Job | str) -> pd.DataFrame:
+        """`compute(*basis)`, which is kept like scores. The basis is the jobs and the models' keys that decide it."""
+        first, *rest = (
+            own.folder(self.profile) if isinstance(own, Job) else self.profile.fingerprint(own) for own in basis
+        )
+
+        def columns() -> Json:
+            return {name: json.loads(own.to_json(orient="values")) for name, own in compute(*basis).items()}
+
+        return _by_work(pd.DataFrame(self._scores.get("-".join([first, compute.__name__, *rest]), columns)))
 
     def scores(self, jobs: Iterable[Job], paper_names: bool = True) -> pd.DataFrame:
         """Run the jobs, and gather their scored items, with `victim`, `length` and `data`."""
@@ -150,23 +178,21 @@ class Study:
 
     def table(
         self, name: str, title: str, data: pd.DataFrame, shown: pd.DataFrame, jobs: Sequence[Job], result: str
-    ) -> Markdown:
+    ) -> DisplayObject:
         """Write `data` as CSV, and `shown` as Markdown and LaTeX. `result` is its line in the index."""
         caption = self._record(name, title, data, jobs, result=result, file=f"{name}.md")
         self._folder.write(f"{name}.md", f"{markdown_text(caption)}\n\n{markdown_table(shown)}")
         self._folder.write(f"{name}.tex", latex_table(shown, caption))
-        rest = f"The other rows are in {name}.md.\n\n" if len(shown) > _SHOWN_ROWS else ""
-        first = markdown_table(shown[:_SHOWN_ROWS])
-        return Markdown(f"{markdown_text(caption)}\n\n{first}\n{rest}**{markdown_text(result)}**")
+        return shown_item(self.out, name)
 
     def figure(
         self, name: str, title: str, data: pd.DataFrame, plot: Figure, jobs: Sequence[Job], result: str
-    ) -> Image:
+    ) -> DisplayObject:
         """Write `plot` as PNG and PDF, and `data` as CSV."""
         add_caption(plot, self._record(name, title, data, jobs, result=result, file=f"{name}.png"))
         plot.savefig(self.out / f"{name}.png", dpi=130, metadata={"Software": None})
         plot.savefig(self.out / f"{name}.pdf", metadata={"CreationDate": None})
-        return Image(self.out / f"{name}.png", alt=result)
+        return shown_item(self.out, name)
 
     def measure(self, **claims: Mapping[str, float | None]) -> pd.DataFrame:
         """Record what was measured for these claims."""
