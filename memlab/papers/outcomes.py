@@ -51,7 +51,7 @@ class Outcome:
         rounds = best_by_round(run) if "instruction" in manifest.methods else pd.DataFrame()
         about = {"warnings": manifest.cautions, "versions": manifest.versions}
         items = run.items.dropna(subset="score")
-        items = with_hashed_keys(items) if manifest.kind == "table" else items
+        items = with_hashed_keys(items) if manifest.settings["kind"] == "table" else items
         return cls(items, rounds, about | {"settings": _short(manifest.settings)})
 
     def stored(self) -> Json:
