@@ -1,5 +1,6 @@
 PYTHON ?= python3
-PROFILE ?= cpu
+PROFILE ?= cpu real
+MEASURE ?= nothing
 BIN := .venv/bin
 READY := .venv/.ready
 # One worker with one thread for each core. A worker can hold several gigabytes of models.
@@ -12,7 +13,7 @@ demo: $(READY)
 	$(BIN)/memlab demo
 
 figures: $(READY)
-	$(BIN)/memlab reproduce --profile $(PROFILE)
+	for profile in $(PROFILE); do $(BIN)/memlab reproduce --profile $$profile --measure $(MEASURE) || exit; done
 
 lab: $(READY)
 	$(BIN)/jupyter lab nbs/index.ipynb

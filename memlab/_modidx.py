@@ -4249,6 +4249,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'memlab/papers/claims.py'),
                                       'memlab.papers.claims.read_claims': ('lib/papers/claims.html#read_claims', 'memlab/papers/claims.py'),
                                       'memlab.papers.claims.remedy': ('lib/papers/claims.html#remedy', 'memlab/papers/claims.py'),
+                                      'memlab.papers.claims.side_by_side': ( 'lib/papers/claims.html#side_by_side',
+                                                                             'memlab/papers/claims.py'),
                                       'memlab.papers.claims.verdict': ('lib/papers/claims.html#verdict', 'memlab/papers/claims.py')},
             'memlab.papers.corpora': { 'memlab.papers.corpora.Corpus': ('lib/papers/corpora.html#corpus', 'memlab/papers/corpora.py'),
                                        'memlab.papers.corpora.Corpus._known': ( 'lib/papers/corpora.html#corpus._known',

@@ -10,6 +10,8 @@
     - nbs/tutorials/fix_a_leak.ipynb
     - nbs/tutorials/check_an_unlearning.ipynb
     - nbs/tutorials/*.ipynb
+- section: The papers
+  contents: [nbs/reproduction.ipynb, nbs/experiments/main_results.ipynb, nbs/experiments/*.ipynb]
 - section: Manual
   contents:
     - docs/reports.md
@@ -78,5 +80,3 @@
       contents: [nbs/lib/cli/main.ipynb, nbs/lib/cli/*.ipynb]
     - section: Core
       contents: [nbs/lib/**/*.ipynb]
-- section: Experiments
-  contents: [nbs/experiments/main_results.ipynb, nbs/experiments/*.ipynb]

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 
+import nbformat
 from conftest import ROOT
 
 FIGURE = re.compile(r"(?<![\d.])\d\.\d\d(?![\d%])")
@@ -34,9 +35,12 @@ def misquoted(text, folder):
         yield from (sorted(figures) for figures in quoted if links and not any(figures <= row for row in rows))
 
 
-def test_the_manual_quotes_the_results_as_they_stand():
+def test_the_manual_and_the_experiments_quote_the_results_as_they_stand():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    stale = {page.name: list(misquoted(page.read_text(encoding="utf-8"), page.parent)) for page in pages}
+    texts = {page: page.read_text(encoding="utf-8") for page in pages}
+    for path in (ROOT / "nbs/experiments").glob("*.ipynb"):
+        texts[path] = "\n\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
+    stale = {page.name: list(misquoted(text, page.parent)) for page, text in texts.items()}
     assert not {name: figures for name, figures in stale.items() if figures}
 
 

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -74,6 +75,16 @@ def test_a_dead_kernel_fails_one_notebook_and_ctrl_c_stops_them_all(own_profile,
     assert process.returncode == 130 and "broken: failed" in said and "cell In [4]" in said and "Kernel died" in said
     assert "sound" not in marks.read_text()
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(family, timeout=10)[1])
+
+
+def test_one_item_is_rebuilt_from_kept_scores_and_missing_scores_are_named(tmp_path, capsys):
+    shutil.copytree(ROOT / "figures/real/scores", tmp_path / "out/scores")
+    places = {"out": tmp_path / "out", "work": tmp_path / "work", "measure": "nothing"}
+    assert memlab.reproduce("text_rounds", "real", **places).values.tolist() == [["winning_back", "done", ""]]
+    assert "Rebuilt 3 tables and figures" in capsys.readouterr().out
+    assert (tmp_path / "out/text_rounds.csv").read_text() == (ROOT / "figures/real/text_rounds.csv").read_text()
+    assert memlab.reproduce("premise", "real", parameters={"length": 60}, **places).status[0] == "skipped"
+    assert "for want of scores: premise" in capsys.readouterr().out
 
 
 def test_a_misspelt_parameter_is_an_error_under_plain_papermill(tmp_path):
