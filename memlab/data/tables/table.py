@@ -21,6 +21,7 @@ from numpy.typing import ArrayLike
 from ...core.attempts import Json, Source
 from ...core.errors import MemlabError
 from ...core.seeds import digest
+from ...core.wording import plural
 from ..files.dialects import Dialect
 from ..files.input_file import parse_json
 
@@ -194,7 +195,8 @@ class Table:
         return len(self.frame)
 
     def __repr__(self) -> str:
-        return f"Table({self.layout.name!r}, {len(self):,} rows, key={self.layout.key}, targets={self.layout.targets})"
+        layout = self.layout
+        return f"Table({layout.name!r}, {plural(len(self), 'row')}, key={layout.key}, targets={layout.targets})"
 
     def __getitem__(self, rows: slice | ArrayLike) -> "Table":
         """Some of the rows, by slice, positions or mask."""

@@ -63,7 +63,9 @@ _ABOUT_PASSWORDS = pattern(
     | case | same | important | essential | necessary | optional | known | \w*password\w*
     | \w+(?:[^e]ed|ing|ly|[ai]ble)$ ) (?![a-z])"""
 )
-_SOURCE_CODE = pattern(r"^[\w.]*[a-z]{3}[(\[] | ^[{<] | ^[$%&@#/\\.-] \D*$ | ^\D+[._]\D+$ | :// | ^[*xX.]+$ | ^\d\.\d")
+_SOURCE_CODE = pattern(
+    r"^[\w.]*[a-z]{3}(?:\[|\d?\() | ^[{<] | ^[$%&@#/\\.-] \D*$ | ^\D+[._]\D+$ | :// | ^[*xX.]+$ | ^\d\.\d"
+)
 _PIN = pattern(r"[\w-]+")
 _JUMBLED = pattern(r"[a-z][A-Z] | [!@\#$%^&*+]\w")
 _IN_WORD, _GOES_ON = pattern(r"(?<=[A-Za-z])[a-z]"), pattern(r"[\w-]")
