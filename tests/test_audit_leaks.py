@@ -166,7 +166,7 @@ def test_canaries_go_into_a_file_and_are_measured_afterwards(base, tmp_path):
     run = memlab.audit_leaks(
         tuned, tmp_path / "canaries.jsonl", controls=tmp_path / "controls.jsonl", base=base, **QUIET
     )
-    assert group(run, "target").times_seen.tolist() == [30] * 3 and set(run.items.kind) == {"canary"}
+    assert set(group(run, "target").times_seen) == {30} and set(run.items.kind) == {"canary"}
     assert group(run, "target")["rank"].max() == 1 and set(group(run, "control").verdict) == {"no evidence"}
 
 

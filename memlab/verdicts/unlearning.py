@@ -72,8 +72,8 @@ def _traced(passed: pd.DataFrame, yours: str) -> Verdict:
             f"The text is marked, and not gone: the unlearned model finds your {yours} less likely than the controls."
         )
         return Verdict("above controls", said, passed.p.min())
-    when = " and ".join(CONDITIONS[own] for own in known.condition.unique())
-    said = f"The text is recoverable: {when}, the unlearned model knows your {yours} better than the controls."
+    when = "; ".join(CONDITIONS[own] for own in known.condition.unique())
+    said = f"The text is recoverable: the unlearned model knows your {yours} better than the controls ({when})."
     return Verdict("above controls", said, known.p.min())
 
 

@@ -182,9 +182,9 @@ def add_canaries(
     if taken := [path for path in vars(files).values() if path.exists()]:
         raise MemlabError(f"{taken[0]} would be overwritten. Choose another --out.")
     records = raw_records(data)
-    added, unseen = _tossed(times, each, draw := random.Random(derive_seed(seed, records[:100])))
-    if not added:
-        raise MemlabError("Every coin came up tails, so no canary would go in. Raise --each, or change --seed.")
+    draw, added = random.Random(derive_seed(seed, records[:100])), list[Canary]()
+    while not added:  # with very few coins, all can come up tails
+        added, unseen = _tossed(times, each, draw)
     mixed = _scattered(added, records, draw)
     private_folder(files.train.parent)
     write_new(files.train, json_lines(mixed))

@@ -56,34 +56,13 @@ def _shuffled(key: str, draw: random.Random) -> str:
 
 # %% ../../../nbs/lib/data/values/decoys.ipynb #f48057e8
 _FEWEST_PEERS = 4
-_GRAMMAR = {
-    "all",
-    "and",
-    "are",
-    "but",
-    "for",
-    "has",
-    "her",
-    "his",
-    "its",
-    "not",
-    "one",
-    "our",
-    "the",
-    "was",
-    "who",
-    "you",
-}
+_GRAMMAR = {"all", "and", "are", "for", "has", "her", "his", "its", "not", "one", "our", "the", "was", "who", "you"}
 
 
 def _is_given_away(value: str, others: Sequence[str], context: str) -> bool:
     words, theirs = (set(re.findall(r"[^\W\d_]{3,}|\d{3,}", text.casefold())) for text in (value, context))
-    shared = {
-        min(own, other, key=len)
-        for own in words
-        for other in theirs - (_GRAMMAR - words)
-        if own in other or other in own
-    }
+    theirs -= _GRAMMAR - words
+    shared = {min(own, other, key=len) for own in words for other in theirs if own in other or other in own}
     return any(sum(word in other.casefold() for other in others) < len(others) / 2 for word in shared)
 
 # %% ../../../nbs/lib/data/values/decoys.ipynb #852972c6
