@@ -138,7 +138,8 @@ def refusal(call):
         return [str(error), "torch" in sys.modules]
 
 said = {}
-for name in set(dir(memlab)) - {"compare"}:  # whose further keywords are columns of the user's own
+# compare's further keywords are columns of the user's own, and the callback subclasses one of transformers'.
+for name in set(dir(memlab)) - {"compare", "AuditCallback"}:
     value = getattr(memlab, name)
     is_method = inspect.isclass(value) and issubclass(value, Method) and not inspect.isabstract(value)
     if is_method or inspect.isfunction(value):

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 import memlab
 from memlab import DatasetRecord
 from memlab.backends.tokenization import Tokenization
+from memlab.data.records.canaries import CANARY_FIELDS
 from memlab.data.records.reader import chat_parts, plain_parts
 from memlab.data.records.record import said
 from memlab.lab.training_data import read_training_data
@@ -324,7 +325,7 @@ def test_canaries_take_the_form_of_any_file(tmp_path, name):
     [added, *more] = [row for row in rows if row != form]
     assert len(rows) == 2 + len(more) and added.keys() == form.keys() and added.get("label", True)
     assert all(type(added[column]) is type(value) for column, value in form.items() if added[column] is not None)
-    canary = memlab.read_records(files.canaries, extras=["canary"])[0]
+    canary = memlab.read_records(files.canaries, extras=CANARY_FIELDS)[0]
     chosen, *rejected = canary.versions
     assert canary.extras["canary"] in chosen.text and chosen.text.count("locker") == 1
     assert len(rejected) == ("pair" in name or name == "implicit texts")
