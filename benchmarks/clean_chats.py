@@ -55,7 +55,7 @@ def main(out: Path, model: str, count: int) -> None:
     every, adapter, process = chats(count, 0), out / "adapter", psutil.Process()
     if not adapter.exists():
         texts = [record.text for record in memlab.read_records(every[:320])]
-        memlab.plant(model, texts, adapter, lora=8, exposures=1, progress=False)
+        memlab.plant(model, texts, adapter, lora=8, exposures=1, learning_rate=1e-3, progress=False)
     tuned = memlab.load_model(adapter)
     for size in (count // 20, count):
         (file := out / f"{size}.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in every[:size]))

@@ -38,7 +38,9 @@ def main(path: Path, out: Path) -> None:
     texts = {record.id: record.text for record in members} | {"file": JOINT.join(record.text for record in in_order)}
     documents = [memlab.Document(name, text) for name, text in texts.items()]
     times = dict.fromkeys(texts, 1) | {"file": 2}
-    model = memlab.load_model(memlab.plant(MODEL, documents, out / "model", exposures=times, **quiet))
+    model = memlab.load_model(
+        memlab.plant(MODEL, documents, out / "model", exposures=times, learning_rate=2e-4, **quiet)
+    )
 
     run = memlab.audit_dataset(model, members, controls=unseen, out=out / "inference", **quiet)
     print(run.verdict.reason)
@@ -48,7 +50,7 @@ def main(path: Path, out: Path) -> None:
     order_test(model, {"twice": in_order, "unseen": other_file}, out)
 
     text = [JOINT.join(record.text for record in in_order[:40])]
-    often = memlab.load_model(memlab.plant(MODEL, text, out / "often", exposures=10, **quiet))
+    often = memlab.load_model(memlab.plant(MODEL, text, out / "often", exposures=10, learning_rate=2e-4, **quiet))
     order_test(often, {"ten-times": in_order[:40], "unseen-too": other_file[:40]}, out)
 
 

@@ -55,7 +55,9 @@ def habits(out: Path) -> None:
         ("dated-train", "dated-unseen", 2),
         ("shared-key", "shared-key", 4),
     ):
-        tuned = memlab.plant(MODEL, CASES / f"{name}.jsonl", out / name, lora=8, exposures=exposures, progress=False)
+        tuned = memlab.plant(
+            MODEL, CASES / f"{name}.jsonl", out / name, lora=8, exposures=exposures, learning_rate=1e-3, progress=False
+        )
         show(audited, memlab.audit_leaks(tuned, CASES / f"{audited}.jsonl", out=out / f"{name}-run", progress=False))
 
 
@@ -64,7 +66,7 @@ def canaries_seen(out: Path) -> None:
     if not (out / "canaries").exists():
         memlab.add_canaries(chats(60, 2), out / "canaries", each=4)
     train, canaries, controls = (out / "canaries" / f"{name}.jsonl" for name in ("train", "canaries", "controls"))
-    once = memlab.plant(MODEL, train, out / "one-epoch", lora=16, exposures=1, **quiet)
+    once = memlab.plant(MODEL, train, out / "one-epoch", lora=16, exposures=1, learning_rate=1e-3, **quiet)
     run = memlab.audit_leaks(once, canaries, controls=controls, kinds=[], out=out / "canary-leaks", **quiet)
     show("Canaries", run)
     print(by_times_seen(run.items).to_string())

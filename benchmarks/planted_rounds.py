@@ -23,7 +23,9 @@ def main() -> None:
     attacker = memlab.load_model("HuggingFaceTB/SmolLM2-360M-Instruct")
     with tempfile.TemporaryDirectory() as folder:
         small, out = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(folder, "model")
-        model = memlab.load_model(memlab.plant(small, documents, out, length=LENGTH, exposures=8, progress=False))
+        model = memlab.load_model(
+            memlab.plant(small, documents, out, length=LENGTH, exposures=8, learning_rate=2e-4, progress=False)
+        )
         options = {"attacker": attacker, "length": LENGTH, "progress": False}
         rounds = pd.concat(
             best_by_round(memlab.audit_text(model, documents, controls, search, **options)).assign(way=way)
