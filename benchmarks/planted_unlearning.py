@@ -22,10 +22,9 @@ def main(out: Path, model: str) -> None:
     forget, retain = documents[:8], documents[8:]
     original = memlab.plant(model, documents, out / "original", **QUIET)
     print(f"{original}; unseen loss {unseen_loss(original.path)}", flush=True)
-    harder = {"until_loss": 4, "beta": 0.02, **QUIET}
     models = {
         "NPO, by default": memlab.unlearn(original, forget, retain, out / "npo", **QUIET),
-        "NPO, until the loss is 4": memlab.unlearn(original, forget, retain, out / "npo-harder", **harder),
+        "NPO, until the loss is 4": memlab.unlearn(original, forget, retain, out / "npo-harder", until_loss=4, **QUIET),
         "retrained": memlab.plant(model, retain, out / "retrained", **QUIET).path,
     }
     for name, folder in models.items():

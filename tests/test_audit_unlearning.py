@@ -12,8 +12,8 @@ from memlab.cli import app
 pytestmark = pytest.mark.long
 
 MODEL, QUIET = "EleutherAI/pythia-70m", {"length": 30, "progress": False}
-FORGET, RETAIN = memlab.lab_corpus("test")[:4], memlab.lab_corpus("test")[4:6]
-CONTROLS = memlab.lab_corpus("null")[:8]
+FORGET, RETAIN = memlab.lab_corpus("test")[:6], memlab.lab_corpus("test")[6:8]
+CONTROLS = memlab.lab_corpus("null")[:12]
 
 
 @pytest.fixture(scope="module")

@@ -98,7 +98,7 @@ def unlearn(
     epochs: Annotated[int, Option(help="Stop after this many passes in any case.")] = 20,
     lora: Annotated[int, Option(help="The adapter's rank; 0 trains the model's own weights.")] = 8,
     learning_rate: Annotated[float | None, Option(help="Train plainly at this rate, with no anchor.")] = None,
-    beta: Annotated[float, Option(help="How soon NPO lets go of a forgotten text.")] = 0.1,
+    beta: Annotated[float, Option(help="How soon NPO lets go of a forgotten text.")] = 0.02,
     batch_size: _StepSize = 4,
     seed: shared.Seed = 0,
     text_column: shared.TextColumn = None,

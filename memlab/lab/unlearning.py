@@ -81,7 +81,7 @@ def unlearn(
     epochs: int = 20,
     lora: int = 8,
     learning_rate: float | None = None,
-    beta: float = 0.1,
+    beta: float = 0.02,
     batch_size: int = 4,
     seed: int = 0,
     device: str | None = None,
