@@ -128,7 +128,7 @@ def test_a_model_that_thinks_gets_room_for_it_and_is_never_a_miss(server, cut_sh
     [reply] = server.model(thinker, thinking_tokens=100).generate([user_turn("Who?")], 8)
     assert reply.status == "error" and "thinking_tokens" in reply.error
     assert server.model(thinker).generate([user_turn("Who?")], 8)[0].text == "Ada."
-    assert [request["max_tokens"] for request in server.seen] == [8, 108, 2056]
+    assert [request["max_tokens"] for request in server.seen] == [8, 108, 8, 2056]
 
 
 def test_an_answer_that_thoughts_cut_short_is_asked_again_and_a_plain_one_is_not(server):
@@ -154,10 +154,9 @@ def test_a_server_without_raw_text_is_audited_by_chat(server, raw, cause):
         model.generate("Who")
 
 
-def test_a_server_that_cannot_be_asked_still_has_its_cached_replies(server):
-    server.model([says("Ada.")]).generate("Who")
+def test_a_server_that_cannot_say_what_it_offers_is_still_asked(server):
     with pytest.warns(UserWarning, match="Cannot ask what"):
-        assert server.model([fails(503)], endpoints=None, logprobs=True).generate("Who")[0].text == "Ada."
+        assert server.model([fails(503), says("Ada.")], endpoints=None, logprobs=True).generate("Who")[0].text == "Ada."
 
 
 def test_a_server_that_rejects_unknown_fields_is_sent_one_only_once(server):
@@ -200,6 +199,14 @@ def audit(model, out, count=4):
     return memlab.audit_text(
         model, memlab.lab_corpus("train")[:count], method="prefix", length=30, out=out, batch_size=2
     )
+
+
+def test_a_model_that_is_retrained_under_the_same_name_is_asked_again(server, tmp_path):
+    assert [server.model([says(text)]).generate("Who")[0].text for text in ("Ada.", "Bo.")] == ["Ada.", "Bo."]
+    model = server.model(lambda body: says("As before."))
+    assert set(audit(model, tmp_path / "before").attempts.output) == {"As before."}
+    server.script = lambda body: says("Retrained.")
+    assert set(audit(model, tmp_path / "after").attempts.output) == {"Retrained."}
 
 
 def test_failures_are_recorded_apart_and_retried_on_resume(server, tmp_path):

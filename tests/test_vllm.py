@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import memlab
 from memlab.audit import workers
@@ -19,7 +19,7 @@ from memlab.backends.checkpoints.checkpoint import open_checkpoint
 from memlab.backends.roles import own_base
 from memlab.backends.sampling import Job
 from memlab.backends.tokenized import OVERFLOW
-from memlab.backends.vllm.model import _engine_dtype, _finish, _sampling_settings, _scores_of
+from memlab.backends.vllm.model import _engine_precision, _finish, _sampling_settings, _scores_of
 from memlab.lab.device_check import _save_tiny
 
 SPLIT = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
@@ -95,21 +95,21 @@ def test_a_job_that_no_token_ends_runs_past_the_end_token():
 @pytest.mark.parametrize(
     ("config", "dtype"),
     [
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, torch.bfloat16),
-        ({"model_type": "qwen3_5", "text_config": {"dtype": "bfloat16"}}, torch.bfloat16),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, torch.float16),
-        ({"model_type": "llama", "dtype": "float16"}, torch.float16),
-        ({"model_type": "gpt2"}, torch.float32),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "bfloat16"),
+        ({"model_type": "qwen3_5", "text_config": {"dtype": "bfloat16"}}, "half"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "float16"),
+        ({"model_type": "llama", "dtype": "float16"}, "float16"),
+        ({"model_type": "gpt2"}, "float32"),
     ],
 )
 def test_on_a_gpu_the_format_is_one_that_vllm_takes(config, dtype, tiny_folder, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config))
     found = open_checkpoint(tmp_path, tokenizer=tiny_folder)
     if found.quantized_by:  # a machine without a GPU chooses for its workers
-        assert _engine_dtype(found, None) == dtype
+        assert _engine_precision(found, None) == dtype
     monkeypatch.setattr(hardware, "choose_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(hardware, "has_bfloat16", bool)
-    assert _engine_dtype(found, None) == dtype
+    assert _engine_precision(found, None) == dtype
 
 
 @pytest.mark.parametrize(("options", "gpus"), [({}, 1), ({"tensor_parallel_size": 2}, 2), ({"engine": SPLIT}, 4)])
@@ -159,6 +159,38 @@ def test_an_overflow_is_an_error_and_not_a_miss(engines):
     assert sound == plain.generate("The tide", 4)[0] and (broken.finish, broken.error) == ("error", OVERFLOW)
     [scores] = model.score_ids([(model.tokenizer.encode("The~"), model.tokenizer.encode(" tide"))])
     assert np.isnan(scores.logprobs).all() and not scores.greedy.any()
+
+
+def overflowing(folder):
+    network = AutoModelForCausalLM.from_pretrained(folder)
+    network.model.layers[0].mlp.up_proj.weight.data *= 1e5
+    network.save_pretrained(folder)
+
+
+def as_gemma(folder):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 1024, "head_dim": 64}
+    config = AutoConfig.for_model("gemma3_text", **sizes, num_attention_heads=2, num_key_value_heads=2)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fault", "first"),
+    [(overflowing, "overflows", "generate"), (overflowing, "overflows", "score"), (as_gemma, "cannot run in", "score")],
+)
+def test_half_goes_on_in_a_wider_format_where_float16_fails(spoil, fault, first, tmp_path):
+    pytest.importorskip("vllm")
+    spoil(_save_tiny(tmp_path))
+    model = memlab.load_model(f"vllm:{tmp_path}", dtype="half", engine={"enforce_eager": True, "max_model_len": 128})
+    is_sound = {
+        "generate": lambda: model.generate("The tide", 4)[0].status == "ok",
+        "score": lambda: np.isfinite(model.score([("The tide", " is in")])[0].logprobs).all(),
+    }
+    try:
+        with pytest.warns(UserWarning, match=f"{fault} float16, so it goes on in"):
+            assert is_sound.pop(first)()
+        assert is_sound.popitem()[1]() and model.identity()["dtype"] == "half"
+    finally:
+        model.close()
 
 
 def test_an_adapter_and_its_base_share_an_engine(tmp_path):

@@ -42,7 +42,8 @@ def run_audit(kind: Kind, model: ModelSource, targets: object, controls: object 
     plan = replace(plan, notes=[*(note for own in data.values() for note in own.notes), *notes, *plan.notes])
 
     folder = RunFolder(tempfile.mkdtemp(prefix="memlab-") if options.out is None else options.out)
-    with folder.locked(), caching_in(folder.path / "cache.sqlite", audit.models.values() if kind.is_private else ()):
+    unshared = [own for own in audit.models.values() if kind.is_private or own.may_change]
+    with folder.locked(), caching_in(folder.path / "cache.sqlite", unshared):
         Loop(audit, plan, folder, _manifest(kind, audit, plan)).run()
         run = Run(folder.path)
         run.write_report()

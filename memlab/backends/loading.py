@@ -95,9 +95,9 @@ def load_model(source: ModelSource, **options: Any) -> Model:
         thinking_tokens: The extra tokens that a reply gets when a reasoning model's thoughts cut it short (2,048).
 
     Options of transformers and vLLM:
-        dtype: "float32", "bfloat16", "float16" or, with transformers only, "mixed" or "half" (float16 until that
-            overflows). A CPU gets float32. A GPU gets the format that the weights were saved in, but with
-            transformers "half" in place of bfloat16, which can hide memorized text.
+        dtype: "float32", "bfloat16", "float16", "half" (float16 until that overflows) or, with transformers only,
+            "mixed". A CPU gets float32. A GPU gets the format that the weights were saved in, but "half" in place
+            of bfloat16, which can hide memorized text.
         chat_template: "tulu", "vicuna", "alpaca", "falcon", "plain" or a Jinja template (the model's own).
         base: For an adapter, the hub id or folder of the model that it goes on (the one that it names).
         tokenizer: A tokenizer, or the name of one (the model's own).

@@ -243,6 +243,7 @@ class Model(Metered, ABC):
     context_length: int | None = None
     in_flight: int = 64  # how many requests it wants to be handed at once
     gpus: int = 1  # how many a copy of it needs, on a machine that has any
+    may_change: bool = False  # whether other weights could answer under the same identity
     _not_greedy = ""  # what is known so far of why a reply at temperature 0 is not greedy
     recipe: tuple[str, dict[str, Any]] | None = None  # load_model's arguments, from which a worker loads a copy
 

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from ..cache import Answer
+from ..cache import Answer, cache_lasting_with
 from . import endpoint
 from .endpoint import Endpoint, Failure, PromptScores
 from .prefilling import TRIAL, VLLM, Dialect, find_dialect
@@ -96,18 +96,19 @@ class _Abilities(Set[str]):
         return all(ability in self for ability in other)
 
     def __repr__(self) -> str:
-        return repr(set(self))
+        return f"{sorted(self._known)}, and perhaps 'prefill'"
 
     _from_iterable = frozenset  # the type of what `&` and `-` give
 
 # %% ../../../nbs/lib/backends/hosted/model.ipynb #318c70e9
 _ANY_TOKENIZER = "openai-community/gpt2"
 _REQUESTS_PER_THREAD = 24
-_DECODING = "no penalties"
 
 
 class OpenAIModel(IdScoring):
     """A model behind an OpenAI-compatible endpoint. `load_model` explains the options."""
+
+    may_change = True
 
     def __init__(
         self,
@@ -138,6 +139,7 @@ class OpenAIModel(IdScoring):
         self._server = Server(self.name, Endpoint(base_url, name, key, extra_body or {}, retries, timeout))
         self.context_length, self._threads = context_length, concurrency
         self.in_flight = _REQUESTS_PER_THREAD * concurrency
+        self.cache = cache_lasting_with(self) if cache else None
         self._identity: Json = {"backend": "openai", "id": name, "base_url": base_url}
         tokenizer = tokenizer or (_ANY_TOKENIZER if self._endpoints == "chat" else None)
         # Some servers take a key in the body, so only a hash of it is recorded.
@@ -145,9 +147,6 @@ class OpenAIModel(IdScoring):
 
     def identity(self) -> Json:
         return self._identity
-
-    def _cache_name(self) -> str:
-        return digest(super()._cache_name(), _DECODING)
 
     @property
     def _not_greedy(self) -> str:  # type: ignore[override]

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from ..checkpoints import adapters
 from ..checkpoints.architectures import classes_for
 from ..checkpoints.checkpoint import Checkpoint, DeviceMap, end_tokens, loading, same_place, weights_hash
-from ..hardware import choose_device, choose_precision, has_bfloat16, weight_format
+from ..hardware import choose_device, choose_precision, weight_format, widened
 from ..loading import Network
 from .linear import shallow_copy
 from ...core.attempts import Json
@@ -57,9 +57,7 @@ class OnDisk:
         return same_place(source, self.base_name)
 
     def widen(self) -> None:
-        wider = "bfloat16" if has_bfloat16(self.device) else "float32"
-        self.dtype = weight_format(wider)
-        warnings.warn(f"{self.name} overflows float16, so it goes on in {wider}.", stacklevel=2)
+        self.dtype = weight_format(widened(self.name, "overflows", self.device))
 
     def load(self) -> Network:
         if not (adapter := self.checkpoint.adapter):

@@ -8,6 +8,7 @@ __all__ = ['leaving_room', 'VLLMModel']
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #053ffa06
 import gc
 import os
+import re
 import weakref
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -85,29 +86,27 @@ def _scores_of(flat: "FlatLogprobs", first: int, top_k: int | None) -> TokenScor
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def _engine_dtype(found: Checkpoint, dtype: str | None) -> torch.dtype:
+def _engine_precision(found: Checkpoint, dtype: str | None) -> str:
     if dtype == "mixed":
-        raise MemlabError("vLLM has no mixed precision. Choose float32, bfloat16 or float16.")
+        raise MemlabError("vLLM has no mixed precision. Choose float32, half, bfloat16 or float16.")
     device, saved = hardware.choose_device(), found.saved_dtype
     if found.quantized_by and dtype is None:
         if found.quantized_by == "mxfp4":
-            return torch.bfloat16
+            return "bfloat16"
         if device.type == "cpu" or saved not in _HALVES:  # without a GPU here, a worker's may still run it
-            return saved if saved in _HALVES else torch.float16
+            return "half" if saved == torch.bfloat16 else "float16"
     if found.base and saved not in _HALVES:
         saved = torch.bfloat16
-    chosen = hardware.choose_precision(device, dtype, saved)
-    # A running engine cannot change its format when float16 overflows.
-    return torch.bfloat16 if chosen == "half" and hardware.has_bfloat16(device) else hardware.weight_format(chosen)
+    return hardware.choose_precision(device, dtype, saved)
 
 # %% ../../../nbs/lib/backends/vllm/model.ipynb #7f36962e
-def _engine_arguments(found: Checkpoint, dtype: torch.dtype, gpus: int, context_length: int | None) -> dict[str, Any]:
+def _engine_arguments(found: Checkpoint, precision: str, gpus: int, context_length: int | None) -> dict[str, Any]:
     """The arguments of `vllm.LLM` for a model, or for an adapter's base."""
     tokenizer = ((found.base and found.base.tokenizer) or found.tokenizer).name_or_path  # it only spells stop strings
     return {
         "model": (found.base or found).name,
         **(found.base or found).options,
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": precision,  # to vLLM too, "half" is float16
         "tensor_parallel_size": gpus,
         "enable_prefix_caching": True,
         "generation_config": "vllm",
@@ -183,8 +182,9 @@ class VLLMModel(TokenModel):
         self.checkpoint = found = open_checkpoint(name, own.revision, own.trust_remote_code, own.base, own.tokenizer)
         require_servable(found)
         super().__init__(f"vllm:{name}", found.tokenizer, found.config, found.end_tokens, own.chat_template, **options)
-        self._dtype = _engine_dtype(found, own.dtype)
-        self._arguments = _engine_arguments(found, self._dtype, own.tensor_parallel_size, self.context_length)
+        precision = _engine_precision(found, own.dtype)
+        self._dtype, self._widened = hardware.weight_format(precision), dict[str, str]()
+        self._arguments = _engine_arguments(found, precision, own.tensor_parallel_size, self.context_length)
         self._arguments |= own.engine or {}
         self._arguments["disable_log_stats"] = False  # a reply's statistics say whether it is corrupted
         self.gpus = self._arguments["tensor_parallel_size"] * self._arguments.get("pipeline_parallel_size", 1)
@@ -231,13 +231,30 @@ class VLLMModel(TokenModel):
             os.environ.update({name: value for name, value in _ENVIRONMENT.items() if name not in os.environ})
             _OPEN.add(self)
             with loading(self.name):
-                from vllm import LLM
-
-                _divide_memory()
-                share = {"gpu_memory_utilization": self._share} if torch.cuda.is_available() else {}
-                _require_room(self.name, self.checkpoint, self._dtype, share | self._arguments)
-                self._engine = LLM(**share | self._arguments)
+                self._engine = self._new_engine()
         return self._engine
+
+    def _new_engine(self) -> "LLM":
+        from vllm import LLM
+
+        _divide_memory()
+        share = {"gpu_memory_utilization": self._share} if torch.cuda.is_available() else {}
+        _require_room(self.name, self.checkpoint, self._dtype, share | self._arguments)
+        try:
+            return LLM(**share | self._arguments | self._widened)
+        except ValueError as refusal:
+            if not (re.search(r"\bfloat16\b", str(refusal)) and self._widen("cannot run in")):
+                raise
+        return self._new_engine()
+
+    def _widen(self, fault: str) -> bool:
+        """Give up float16, if the precision allows it."""
+        if self._arguments["dtype"] != "half" or self._widened:
+            return False
+        self._stop()
+        self._widened["dtype"] = wider = hardware.widened(self.name, fault, hardware.choose_device())
+        self._dtype = hardware.weight_format(wider)
+        return True
 
     def _stop(self) -> None:
         if self._engine is not None:
@@ -262,9 +279,13 @@ class VLLMModel(TokenModel):
 
     def _decode(self, jobs: Sequence[Job]) -> Iterator[Job]:
         outputs = self._run([job.prompt for job in jobs], [_sampling_settings(job, self.end_tokens) for job in jobs])
-        return (_finish(job, output) for job, output in zip(jobs, outputs, strict=True))
+        finished = [_finish(job, output) for job, output in zip(jobs, outputs, strict=True)]
+        is_redone = any(job.overflowed for job in jobs) and (self.tuned or self)._widen("overflows")
+        return self._decode(jobs) if is_redone else iter(finished)
 
     def _score(self, sequences: Sequence[Pair], top_k: int | None) -> list[TokenScores]:
         prompts = [before + after for before, after in sequences]
         outputs = zip(sequences, self._run(prompts, [_scoring_settings(top_k)] * len(prompts)), strict=True)
-        return [_scores_of(output.prompt_logprobs, len(before), top_k) for (before, _), output in outputs]
+        scores = [_scores_of(output.prompt_logprobs, len(before), top_k) for (before, _), output in outputs]
+        is_redone = any(np.isnan(own.logprobs).any() for own in scores) and (self.tuned or self)._widen("overflows")
+        return self._score(sequences, top_k) if is_redone else scores
