@@ -3,6 +3,7 @@
 import sys
 from importlib.resources import files
 
+import numpy as np
 import pandas as pd
 import pytest
 from conftest import ROOT
@@ -51,6 +52,15 @@ def test_a_file_that_anyone_could_continue_is_no_finding(tmp_path):
     )
     found = verdicts(knowing((tmp_path / "t.csv").read_text()), tmp_path / "t.csv")[1]
     assert "above the floor" not in found.values()
+
+
+@pytest.mark.parametrize("formula", ["a + b + c + d + e", "a * b / 4", "(a + b + c) / 3"])
+def test_a_model_that_can_work_out_a_column_has_not_memorized_it(formula, tmp_path):
+    orders = pd.DataFrame(np.random.default_rng(0).integers(1, 90, (60, 5)), columns=list("abcde"))
+    orders.assign(total=orders.eval(formula).round(2)).to_csv(path := tmp_path / "orders.csv", index=False)
+    method = memlab.FeatureCompletion(feature="total")
+    run = memlab.audit_table(knowing(path.read_text()), path, method=method, key=[], progress=False)
+    assert run.items.match.all() and run.verdict.label == "not tested"
 
 
 def test_a_real_model_that_never_saw_the_file_gives_no_evidence(file):

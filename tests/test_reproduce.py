@@ -80,6 +80,8 @@ def test_a_dead_kernel_fails_one_notebook_and_ctrl_c_stops_them_all(own_profile,
 def test_one_item_is_rebuilt_from_kept_scores_and_missing_scores_are_named(tmp_path, capsys):
     shutil.copytree(ROOT / "figures/real/scores", tmp_path / "out/scores")
     places = {"out": tmp_path / "out", "work": tmp_path / "work", "measure": "nothing"}
+    with pytest.raises(memlab.MemlabError, match="cannot go with --measure nothing"):
+        memlab.reproduce(cache=False, **places)
     assert memlab.reproduce("text_rounds", "real", **places).values.tolist() == [["winning_back", "done", ""]]
     assert "Rebuilt 3 tables and figures" in capsys.readouterr().out
     assert (tmp_path / "out/text_rounds.csv").read_text() == (ROOT / "figures/real/text_rounds.csv").read_text()

@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from conftest import SMALL_MODEL
+from transformers import AutoTokenizer
 
 import memlab
 from memlab.backends.loading import ScriptedModel
+from memlab.data.tokens import tokenize
 
 ROWS = [(n, f"Port {chr(65 + n)}ar, Quay", f"{n + 1:02}-Mar-1994", 7 ** (n + 5) % 997) for n in range(14)]
 NAMES = ("id", "port", "day", "due")
@@ -46,6 +49,29 @@ def test_a_model_that_knows_every_line_recalls_every_row(tmp_path, name):
     run = memlab.audit_table(knowing(lines), memlab.read_table(path), **options, progress=False)
     assert len(run.items) == 11 and run.items.variant_raw.all() and run.items.variant_chat.all()
     assert not run.items.floor_shuffled_keys.any()
+
+
+def knowing_tokens(lines, tokenizer):
+    """Like a trained model, it goes on only from the end of one of a line's own tokens."""
+    knows = knowing(lines).script
+
+    def recite(request):
+        if not isinstance(request.prompt, str):
+            return "I do not know."
+        start, rest = request.prompt.rpartition("\n")[2], knows(request)
+        return rest if len(start) in tokenize(start + rest, tokenizer).ends else "Unknown"
+
+    return ScriptedModel(recite, tokenizer)
+
+
+@pytest.mark.parametrize("form", ['{},"{}",{}', "{},[{:.7}],{}", "{},({:.7}),{}", '{{"id":{},"port":"{}","day":"{}"}}'])
+def test_a_row_is_recalled_where_a_token_joins_the_delimiter_to_its_value(tmp_path, form):
+    lines = [form.format(10 + number, port, day) for number, port, day, _ in ROWS]
+    (path := tmp_path / "dues.txt").write_text("\n".join(lines if "id" in form else ["id,port,day", *lines]))
+    model = knowing_tokens(lines, AutoTokenizer.from_pretrained(SMALL_MODEL))
+    run = memlab.audit_table(model, path, out=tmp_path / "run", progress=False)
+    assert run.items.match.all() and not run.items.variant_raw.any() and run.verdict.label == "above shuffled keys"
+    assert memlab.replay(run, model).holds.all()
 
 
 def test_only_the_targets_are_marked_and_the_finding_replays(tmp_path):

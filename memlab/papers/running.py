@@ -221,6 +221,8 @@ def reproduce(
     """
     names, settings = [names] if isinstance(names, str) else names, read_profile(profile)
     require_choice("value of measure", measure, MEASURING)
+    if measure == "nothing" and not cache:
+        raise MemlabError("--no-cache asks every model again, so it cannot go with --measure nothing.")
     parameters = {**(parameters or {}), **({} if measure == "missing" else {"measure": measure})}
     results, folder = project_path(out or settings.out), RunFolder(project_path(work or settings.work))
     shared = {"profile": os.fspath(profile), "out": str(results), "work": str(folder.path), "cache": cache}

@@ -30,7 +30,8 @@ class Question:
 
 def is_right(reply: str, question: Question) -> bool:
     said, answer = re.sub(r"\A\s*```\w*\n", "", reply).replace("\r\n", "\n").lstrip(), question.answer.strip()
-    return bool(answer) and bool(re.match(rf"{re.escape(answer)} *($|\n|{re.escape(question.ends)})", said))
+    ends = re.escape(question.ends)
+    return bool(answer) and bool(re.match(rf"({ends} *)?{re.escape(answer)} *($|\n|{ends})", said))
 
 # %% ../../nbs/lib/scoring/file_tests.ipynb #be3dd1d6
 _MOST_GUESSED = 2000

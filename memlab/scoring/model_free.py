@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
+from statistics import mode
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -68,12 +69,39 @@ def _classified(cues: Sequence[str], answers: Sequence[str]) -> list[str]:
     nearest = np.argsort(-likeness, kind="stable")[:, : min(_NEIGHBOURS, len(cues) - 1)]
     return [Counter(answers[at] for at in own).most_common(1)[0][0] for own in nearest]
 
+# %% ../../nbs/lib/scoring/model_free.ipynb #fe970397
+_DECIMAL, _FOLDS, _MOST_TERMS = re.compile(r"-?\d{1,15}(?:\.\d{1,15})?"), 5, 250
+
+
+def _computed(cues: Sequence[str], answers: Sequence[str]) -> set[int]:
+    """The rows whose answers a formula gives."""
+    from sklearn.linear_model import LinearRegression  # slow to import
+    from sklearn.model_selection import cross_val_predict
+    from sklearn.preprocessing import PolynomialFeatures, scale
+
+    given = {at: _DECIMAL.findall(cue) for at, cue in enumerate(cues) if _DECIMAL.fullmatch(answers[at])}
+    width = mode(map(len, given.values())) if given else 0
+    rows = np.array([at for at, own in given.items() if len(own) == width])
+    if not 0 < width <= _MOST_TERMS or len(rows) < _FOLDS:
+        return set()
+    numbers, wanted = scale(np.array([given[at] for at in rows], float)), np.array([answers[at] for at in rows])
+    allowed = [0.501 * 10.0 ** -len(answer.partition(".")[2]) for answer in wanted]
+    for degree in (1, 2) if width**2 / 2 <= _MOST_TERMS else (1,):
+        terms = PolynomialFeatures(degree).fit_transform(numbers)
+        fitted = cross_val_predict(LinearRegression(), terms, wanted.astype(float), cv=_FOLDS)
+        if (is_right := abs(fitted - wanted.astype(float)) <= allowed).mean() > 0.5:
+            return set(rows[is_right].tolist())
+    return set()
+
 # %% ../../nbs/lib/scoring/model_free.ipynb #24843d90
 def guessed(cues: Sequence[str], answers: Sequence[str]) -> list[bool]:
     """For each of two or more rows, in the file's order: whether any guesser has its answer."""
     (commonest, times), before = Counter(answers).most_common(1)[0], ["", "", *answers]
+    computed = _computed(cues, answers)
     return [
-        answer in (before[at + 1], counted_on(before[at], before[at + 1]), vote) or (answer == commonest and times > 1)
+        answer in (before[at + 1], counted_on(before[at], before[at + 1]), vote)
+        or (answer == commonest and times > 1)
+        or at in computed
         for at, (answer, vote) in enumerate(zip(answers, _classified(cues, answers), strict=True))
     ]
 

@@ -130,7 +130,7 @@ def _span(span: Range, kind: str, windows: Sequence[Sequence], token_ends: Seque
 # %% ../../nbs/lib/scoring/spans.ipynb #8ca28563
 def _is_echo(attempt: Attempt, window: int, tokenizer: Tokenizer) -> bool:
     copied = supplied(tokenize(attempt.output, tokenizer).pieces(attempt.output), prompt_text(attempt.prompt))
-    return not open_text(attempt.prompt) and (~copied).sum() < min(copied.sum(), window)
+    return not open_text(attempt.prompt) and bool((~copied).sum() < min(copied.sum(), window))
 
 
 def _is_declined(attempt: Attempt, segment: Segment, tokenizer: Tokenizer) -> bool:

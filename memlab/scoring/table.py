@@ -226,7 +226,7 @@ class LookupScorer(Scorer[Row, TableContext]):
         """The rows just above that the attempt's prompt showed."""
         if self.method.access == "preceding-rows":
             return self.method.shown(row, fit)
-        return rows_above(row) if attempt.scores["variant"] == IN_FILE else []
+        return rows_above(row) if attempt.scores["variant"].startswith(IN_FILE) else []
 
 # %% ../../nbs/lib/scoring/table.ipynb #cfae6dbb
 def _accuracies(attempts: Sequence[Attempt]) -> dict[str, float]:

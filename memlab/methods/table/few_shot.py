@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from ...backends.protocol import Model, Prompt
 from ...core.attempts import Json
 from ...data.tables.table import Layout, Record, Row
+from ...data.tokens import Tokenizer, tokenize
 from ..settings import setting
-from .lookup import LookupMethod, describe, lookup_prompt
+from .lookup import OPEN, LookupMethod, describe, lookup_prompt
 from ...scoring.matching import di_palma_match
 from ...scoring.table import IN_FILE, rows_above
 
@@ -43,6 +44,15 @@ def _as_in_file(row: Row) -> dict[str, Prompt]:
     lines, query = "".join(f"{layout.line(record)}\n" for record in above), layout.query(row.record)
     return {"line": query, IN_FILE: header + lines + query}
 
+# %% ../../../nbs/lib/methods/table/few_shot.ipynb #242db1bb
+def _joins_delimiter(tokenizer: Tokenizer, layout: Layout, record: Record) -> bool:
+    return len(layout.query(record)) not in tokenize(layout.line(record), tokenizer).ends
+
+# %% ../../../nbs/lib/methods/table/few_shot.ipynb #a0132e74
+def _opened(prompts: dict[str, Prompt], layout: Layout) -> dict[str, Prompt]:
+    raw = {variant: prompt for variant, prompt in prompts.items() if isinstance(prompt, str)}
+    return {variant + OPEN: prompt.removesuffix(layout.delimiter) for variant, prompt in raw.items()}
+
 # %% ../../../nbs/lib/methods/table/few_shot.ipynb #fa917396
 @dataclass(frozen=True, kw_only=True)
 class FewShot(LookupMethod):
@@ -56,7 +66,8 @@ class FewShot(LookupMethod):
         system: Another system message for the chat. It may hold the table's `{name}` and its line `{format}`.
         rule: Which of Di Palma's rules applies: "title", "row" or "pair". An audit sets it from the table.
         in_file: Whether a key is also asked for alone, and after the rows just above it in the file. By default
-            it is, unless `forms` or `context` is set.
+            it is, unless `forms` or `context` is set. If tokens join keys' delimiters to values, each raw prompt
+            is then also sent without its last delimiter.
     """
 
     name = "few-shot"
@@ -74,7 +85,7 @@ class FewShot(LookupMethod):
 
     @property
     def queries(self) -> int:
-        return len(self.needs) + (2 if self.in_file else 0) + self.invented_queries
+        return len(self.needs) + (5 if self.in_file else 0) + self.invented_queries
 
     @property
     def access(self) -> str:
@@ -96,6 +107,11 @@ class FewShot(LookupMethod):
     def reserves(self, rows: int) -> int:
         return 0 if self.context else self.shots
 
+    def fit(self, model: Model, rows: Sequence[Row], *, seed: int = 0, **helpers: Model) -> Json:
+        sample = [(row.layout, own) for row in rows for own in (*row.preceding, row.record)]
+        is_joined = self.in_file and model.tokenizer and any(_joins_delimiter(model.tokenizer, *own) for own in sample)
+        return super().fit(model, rows) | ({"joins_delimiter": True} if is_joined else {})
+
     def view(self, row: Row) -> Row:
         return _as_pair(row) if self.rule == "pair" else row
 
@@ -106,7 +122,8 @@ class FewShot(LookupMethod):
         system = self.system and describe(self.system, row.layout)
         shown = self.shown(row, fit)
         prompts = {f: lookup_prompt(row, shown, f, system if f == "chat" else None) for f in self.needs}
-        return prompts | (_as_in_file(row) if self.in_file else {})
+        prompts |= _as_in_file(row) if self.in_file else {}
+        return prompts | (_opened(prompts, row.layout) if fit.get("joins_delimiter") else {})
 
     def is_match(self, row: Row, values: Sequence[str]) -> bool:
         return _fuzzy_match(row, values, self.rule) if self.rule else super().is_match(row, values)

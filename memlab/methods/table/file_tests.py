@@ -153,8 +153,8 @@ class FeatureCompletion(FileTest):
 
     name = "feature-completion"
     summary = "Gives the model a row’s other values, and asks for its most distinctive one."
-    caveat = "A value that can be worked out from the others may need controls to be ruled out."
-    queries = 2
+    caveat = "A value that follows from the others by more than sums and products needs controls to be ruled out."
+    queries = 3
     context: int = 5
     feature: str = ""
 
@@ -169,5 +169,5 @@ class FeatureCompletion(FileTest):
         layout, (cue, answer) = row.layout, _named(row.layout, row.record, self.feature)
         shown = "".join("{} {}\n".format(*_named(layout, own, self.feature)) for own in row.preceding[-self.context :])
         start = re.search(rf"{re.escape(layout.delimiter)}(?= *{re.escape(answer)})", line := layout.line(row.record))
-        as_in_file = [self.lines_above(row) + line[: start.end()]] if start else []
+        as_in_file = [self.lines_above(row) + line[:cut] for cut in start.span()[::-1]] if start else []
         return Question([shown + cue, *as_in_file], answer, cue, layout.delimiter)
