@@ -38,7 +38,7 @@ def _panel(panel: Axes, data: pd.DataFrame, order: list[str], styles: dict[str, 
             dodge = 0.2 if len(styles) > 1 else False
             sns.pointplot(ends.reset_index(), markers=list(markers), dodge=dodge, linewidth=1.3, **drawing)
         else:
-            sns.barplot(ends.reset_index(), saturation=1, err_kws={"linewidth": 1, "color": "#111"}, **drawing)
+            sns.barplot(ends.reset_index(), saturation=1, gap=0.1, err_kws={"linewidth": 1, "color": "#111"}, **drawing)
     sizes = data.groupby("x").n.agg(lambda n: "–".join(f"{end:,}" for end in sorted({n.min(), n.max()})))
     panel.set_xticks(range(len(order)), [f"{textwrap.fill(x, 14)}\nn={sizes.get(x, 0)}" for x in order], fontsize=8)
     panel.set(xlabel="", ylabel="")
@@ -49,10 +49,12 @@ def chart(
     data: pd.DataFrame, x: str, hue: str = "method", panels: str = "", label: str = "Mem", lines: bool = False
 ) -> Figure:
     """The cells of a tidy table along `x`, with a row of panels for each group and a column for each of `panels`."""
+    if data[x].nunique() == 1 and not panels and not lines:
+        data, x = data.assign(documents=data.group + "s", group=""), "documents"
     named = {"x": data[x], "hue": data[hue], "panel": data[panels] if panels else pd.Series("", data.index)}
     data = data.assign(**{name: values.astype(str).map(literal) for name, values in named.items()})
     groups, columns, styles = list(data.group.unique()), list(data.panel.unique()), _styles(list(data.hue.unique()))
-    figure = Figure(figsize=(max(9, 3.6 * len(columns)), 1 + 2.2 * len(groups)), layout="constrained")
+    figure = Figure(figsize=(max(9, 3.6 * len(columns)), 1.4 + 2 * len(groups)), layout="constrained")
     grid = figure.subplots(len(groups), len(columns), sharey=True, squeeze=False)
     legend: dict[str, Artist] = {}
     for (group, column), part in data.groupby(["group", "panel"]):
@@ -61,7 +63,7 @@ def chart(
         legend |= dict(zip(*panel.get_legend_handles_labels()[::-1], strict=True))
         if panel.get_legend():
             panel.get_legend().remove()
-        panel.set_title(f"{column}: {group}s" if column else f"{group}s", fontsize=10)
+        panel.set_title(": ".join(filter(None, [column, group and f"{group}s"])), fontsize=10)
     for panel in grid[:, 0]:
         panel.set(ylabel=f"{label}, 95% interval", ylim=(-0.02 if lines else 0, 1.02))
     for panel in grid[-1]:
