@@ -86,6 +86,25 @@ def test_pitfall_18_training_is_float32_and_sends_nothing(likes_the_letter_e, ti
     assert sent, "TRL reports from somewhere else now; silence that too."
 
 
+def test_shared_prompts_give_trls_scores_and_gradients(likes_the_letter_e, tiny_folder, tmp_path, monkeypatch):
+    ours, compared = grpo.QuietGRPOTrainer._get_per_token_logps_and_entropies, []
+
+    def both(trainer, model, ids, mask, length, **options):
+        weights, found = [weight for weight in model.parameters() if weight.requires_grad], []
+        for scores in (ours, grpo.GRPOTrainer._get_per_token_logps_and_entropies):
+            logprobs, entropies = (
+                own * mask[:, -length:] for own in scores(trainer, model, ids, mask, length, **options)[:2]
+            )
+            found.append([logprobs, entropies, *torch.autograd.grad((logprobs + entropies).sum(), weights)])
+        torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+        compared.append(len(ids) > len(ids[:, :-length].unique(dim=0)) and any(own.any() for own in found[0][2:]))
+        return ours(trainer, model, ids, mask, length, **options)
+
+    monkeypatch.setattr(grpo.QuietGRPOTrainer, "_get_per_token_logps_and_entropies", both)
+    train(likes_the_letter_e, tiny_folder, tmp_path / "out", steps=2, device="cpu")
+    assert compared == [True, True]
+
+
 def test_rollouts_use_vllm_only_with_a_gpu_and_the_package(monkeypatch, tmp_path):
     monkeypatch.setattr(grpo, "_OneDeviceConfig", dict)
     monkeypatch.setattr(grpo.os, "environ", {})
