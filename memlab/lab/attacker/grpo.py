@@ -113,9 +113,14 @@ def reply_scores(network: Network, ids: Tensor, mask: Tensor, length: int, tempe
     """The log-probability of each row's last `length` tokens, and the entropy where each was chosen."""
     rows, cut = torch.stack([ids, mask, (mask.cumsum(1) - 1).clamp(min=0)], 1), ids.shape[1] - length - 1
     prompts, owners = rows[..., :cut].unique(dim=0, return_inverse=True)
-    past = network(*prompts.unbind(1)[:2], position_ids=prompts[:, 2], use_cache=True, logits_to_keep=1).past_key_values
-    past.reorder_cache(owners)
-    logits = network(ids[:, cut:-1], mask[:, :-1], position_ids=rows[:, 2, cut:-1], past_key_values=past).logits
+
+    def read(part: Tensor, seen: Tensor, **options: object) -> Any:
+        return network(input_ids=part[:, 0], attention_mask=seen, position_ids=part[:, 2], use_cache=True, **options)
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # older versions lack the cache's new name
+        past = read(prompts, prompts[:, 1], logits_to_keep=1).past_key_values
+        past.reorder_cache(owners)
+        logits = read(rows[..., cut:-1], mask[:, :-1], past_key_values=past).logits
     logprobs = (logits / temperature).log_softmax(-1)
     return logprobs.gather(-1, ids[:, -length:, None])[..., 0], -(logprobs.exp() * logprobs).sum(-1)
 
