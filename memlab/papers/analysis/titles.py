@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ...core.errors import MemlabError
+from ...data.tables.fakes import INVENTED, KEY_END
 from ...data.tables.table import Layout
 from .searches import scored_attempts
 from ...report.run import Run
@@ -22,7 +23,8 @@ def fuzzy_titles(run: Run, layout: Layout) -> pd.DataFrame:
         raise MemlabError(f"{layout.name} has no column of titles. Name a table of titles first.")
     in_line, in_reply = layout.columns.index(layout.title), layout.targets.index(layout.title)
     attempts, evidence = scored_attempts(run, "ape"), run.views[0].evidence
-    attempts["title"] = attempts["values"].str[in_reply].fillna("")
+    attempts = attempts[~attempts.variant.str.startswith((INVENTED, KEY_END))]
+    attempts = attempts.assign(title=attempts["values"].str[in_reply].fillna(""))
     given = attempts.pivot_table("title", ["group", "item", "document"], "variant", "first")
     truths = [split_line(evidence[key[:2]]["line"], layout.delimiter)[in_line] for key in given.index]
 
