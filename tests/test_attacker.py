@@ -127,7 +127,7 @@ def test_training_takes_one_of_several_gpus(likes_the_letter_e, tiny_folder, tmp
 def test_each_private_method_that_we_override_is_still_trls():
     overridden = {name: own for name, own in vars(grpo.QuietGRPOTrainer).items() if inspect.isfunction(own)}
     del overridden["_keep_nothing"]
-    assert len(overridden) == 7
+    assert len(overridden) == 8
     for name, ours in overridden.items():
         theirs = inspect.signature(getattr(grpo.GRPOTrainer, name)).parameters.values()
         inspect.signature(ours).bind(*(p for p in theirs if p.kind is p.POSITIONAL_OR_KEYWORD))

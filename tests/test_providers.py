@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from loopback import fails, says, serving
@@ -9,6 +10,7 @@ from loopback import fails, says, serving
 import memlab
 from memlab.backends.cache import Cache
 from memlab.backends.protocol import Reply, Request, _key, user_turn
+from memlab.core.folders import cache_folder
 from memlab.core.seeds import digest
 from memlab.verdicts.headline import exit_status
 
@@ -90,7 +92,7 @@ def test_a_prompt_that_fails_does_not_bring_a_penalty_back(server):
 def test_replies_that_an_earlier_release_stored_are_not_served_as_greedy(server):
     model = server.model(lambda body: says("greedy"))
     stored = {_key(digest(model.identity()), Request("Who")): json.dumps(vars(Reply("penalised"))).encode()}
-    Cache(model.cache.path).write(stored)
+    Cache(cache_folder() / "replies.sqlite").write(stored)
     assert [model.generate("Who")[0].text for _ in range(2)] == ["greedy"] * 2 and len(server.seen) == 1
 
 
@@ -141,12 +143,15 @@ MINE, UNSEEN = memlab.lab_corpus("train")[:20], memlab.lab_corpus("control")[:20
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*not greedy")
 @pytest.mark.parametrize("cause", ["", "temperature", "Ollama's /api", "repetition_penalty through extra_body"])
-def test_a_server_that_cannot_be_greedy_does_not_pass(server, cause):
+def test_a_server_that_cannot_be_greedy_does_not_pass(server, cause, tmp_path):
     script = {"temperature": kimi, "Ollama's /api": ollama(server, has_own_api=False)}.get(cause)
     extra = {"repetition_penalty": 1.2 if "extra_body" in cause else 1}
-    for _ in range(2):  # the second time, every reply comes from the cache
+    for out in (tmp_path / "first", tmp_path / "second"):  # the second time, every reply comes from the cache
+        out.mkdir()
+        for cache in tmp_path.glob("first/cache.sqlite"):
+            shutil.copy(cache, out)
         model = server.model(script or (lambda body: says(f"No. {digest(body)[:9]}")), extra_body=extra)
-        run = memlab.audit_text(model, MINE, UNSEEN, "prefix", length=60, progress=False)
+        run = memlab.audit_text(model, MINE, UNSEEN, "prefix", out, length=60, progress=False)
         assert run.items.status.eq("ok").all() and cause in run.verdict.reason
         outcome = run.verdict.label, exit_status(run.verdict, run.manifest.status, "evidence")
         assert outcome == (("not tested", 4) if cause else ("no evidence", 0))
@@ -185,9 +190,10 @@ def gpt5_thinking(limit):
 @pytest.mark.parametrize("cut", [gemini_thinking, gpt5_thinking])
 def test_a_reply_that_thoughts_cut_short_is_no_miss_and_is_not_kept(server, cut, whole):
     request = Request(WHO[0], 32, whole=whole)
-    [reply] = server.model(lambda body: cut(body["max_tokens"])).complete([request])
+    model = server.model(lambda body: cut(body["max_tokens"]))
+    [reply] = model.complete([request])
     assert reply.status == "error" and "thinking_tokens" in reply.error
-    model = server.model(lambda body: cut(32) if body["max_tokens"] == 32 else says("It was the keeper."))
+    server.script = lambda body: cut(32) if body["max_tokens"] == 32 else says("It was the keeper.")
     assert [model.complete([request])[0].text for _ in range(2)] == ["It was the keeper."] * 2
     assert [sent["max_tokens"] for sent in server.seen] == [32, 2080, 2080]
 
