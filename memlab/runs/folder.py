@@ -153,7 +153,7 @@ class RunFolder:
             with FileLock(touch_private(self.path / ".lock"), timeout=0):
                 yield
         except Timeout as error:
-            raise MemlabError(f"Another process is working in {self.path}. Wait, or choose another --out.") from error
+            raise MemlabError(f"Another process is working in {self.path}. Wait, or choose another folder.") from error
         except OSError as error:
             raise MemlabError(f"Cannot go on in {self.path}: {error}. Finished work is kept; run again.") from error
 
