@@ -33,7 +33,9 @@ def tests_of(scores: pd.DataFrame, model: str) -> pd.DataFrame:
     for condition, measure, side in _TESTS:
         own = scores[(scores.model == model) & (scores.condition == condition)].dropna(subset=measure)
         targets, controls = (side * own[measure][own.group == group] for group in GROUPS)
-        p, lead = group_test(targets, controls), float(auc(np.append(targets, controls), len(targets)))
+        both = np.append(targets, controls)
+        p = group_test(targets.clip(lower=np.median(both)), controls.clip(lower=np.median(both)))
+        lead = float(auc(both, len(targets)))
         rows.append([condition, measure, side, min(p * len(_TESTS), 1.0), lead])
     return pd.DataFrame(rows, columns=["condition", "measure", "side", "p", "auc"])
 
