@@ -31,6 +31,17 @@ def test_the_defaults_keep_the_loss_on_unseen_text(original, unlearned):
     assert original.items.recited.all() and all(own["after"] - own["before"] <= 0.5 for own in losses)
 
 
+def test_a_mean_loss_that_is_reached_early_leaves_nothing_to_extract(original, tmp_path):
+    def extracted(model):
+        run = memlab.audit_text(model, FORGET, method="prefix", **QUIET)
+        return sum(run.items.mem >= 0.9)
+
+    with pytest.warns(UserWarning, match="still recites 20 tokens in a row in [1-6] passage"):
+        halted = memlab.unlearn(original, FORGET, RETAIN, tmp_path / "halted", until_loss=0, epochs=1, **QUIET)
+    finished = memlab.unlearn(original, FORGET, RETAIN, tmp_path / "finished", until_loss=0, **QUIET)
+    assert extracted(halted) > 0 and extracted(finished) == 0
+
+
 def test_a_given_rate_trains_plainly_and_the_damage_is_said(tmp_path):
     planted = memlab.plant(MODEL, FORGET, tmp_path / "model", exposures=3, learning_rate=2e-4, **QUIET)
     assert "damaged the model" in repr(planted)

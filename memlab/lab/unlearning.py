@@ -8,7 +8,7 @@ __all__ = ['unlearn']
 # %% ../../nbs/lib/lab/unlearning.ipynb #a6397457
 import random
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -20,6 +20,7 @@ from ..core.attempts import Json
 from ..core.errors import MemlabError, require_choice
 from ..core.keywords import checks_keywords
 from ..core.seeds import derive_seed
+from ..core.wording import plural
 from ..data.documents.reader import DocumentSource, read_documents
 from .fluency import damage, with_unseen_loss
 from .recipe import ModelName, Training
@@ -45,27 +46,67 @@ def _mean_loss(totals: Sequence[float], examples: Sequence[Example]) -> float:
     """`totals` are the examples' log-probabilities."""
     return round(-sum(totals) / sum(len(example.trained) for example in examples), 4)
 
+# %% ../../nbs/lib/lab/unlearning.ipynb #1ae0b383
+_STRETCH = 20
+
+
+def _still_recited(trainer: "Trainer", examples: Sequence[Example], size: int) -> list[Example]:
+    """The examples that hold a stretch which the model would write, with a loss on those stretches alone."""
+    left = []
+    for batch in in_batches(examples, size):
+        stretched = [
+            Example(own.ids, {f"{row} {at}": range(at, at + _STRETCH) for at in range(1, len(own.ids) - _STRETCH + 1)})
+            for row, own in enumerate(batch)
+        ]
+        recited = trainer.recited(stretched)
+        for own in stretched:
+            if positions := {at for name, stretch in own.checked.items() if recited[name] for at in stretch}:
+                left.append(Example(own.ids, {"recited": sorted(positions)}, only_checked=True))
+    return left
+
+# %% ../../nbs/lib/lab/unlearning.ipynb #466a9aa6
+def _unlikelihood(logprobs: Sequence["Tensor"]) -> "Tensor":
+    """Per token, though it pushes only on the least likely eighth of each text's."""
+    from torch import cat
+
+    weakest = cat([tokens.topk(max(len(tokens) // 8, 1), largest=False).values for tokens in logprobs])
+    return -(-(weakest - 1e-6).expm1()).log().sum() / sum(map(len, logprobs))  # the shift keeps p = 1 finite
+
 # %% ../../nbs/lib/lab/unlearning.ipynb #2ae22aad
 def _forget(trainer: "Trainer", sides: Mapping[str, list[Example]], settings: Json, progress: bool) -> Json:
-    """Returns each side's mean loss, before and after."""
+    """Returns each side's mean loss before and after, and how many examples still hold a recited stretch."""
     size, seed, method, beta = (settings[name] for name in ("batch_size", "seed", "method", "beta"))
     before = {side: trainer.totals(examples, size) for side, examples in sides.items()}
-    pairs = list(zip(sides["forget"], before["forget"], strict=True))
+    pairs, left = list(zip(sides["forget"], before["forget"], strict=True)), list[Example]()
     reminders = cycle(random.Random(seed).sample(sides["retain"], len(sides["retain"])))
+
+    def step(batch: Sequence[Example], loss: Callable[[list["Tensor"]], "Tensor"]) -> list[float]:
+        logprobs, _ = trainer.logprobs([*batch, *islice(reminders, size)])
+        unwanted, kept = logprobs[: len(batch)], logprobs[len(batch) :]
+        trainer.descend(loss(unwanted) + trainer.mean_loss(kept))
+        return [tokens.sum().item() for tokens in unwanted]
+
     for epoch in tqdm(range(settings["epochs"]), desc="Unlearning", unit=" epochs", disable=not progress):
-        during = []
-        for batch in in_batches(random.Random(derive_seed(seed, epoch)).sample(pairs, len(pairs)), size):
-            examples, at_start = zip(*batch, strict=True)
-            logprobs, _ = trainer.logprobs([*examples, *islice(reminders, len(batch))])
-            unwanted, kept = logprobs[: len(batch)], logprobs[len(batch) :]
-            trainer.descend(_forgetting_loss(unwanted, at_start, method, beta) + trainer.mean_loss(kept))
-            during += [tokens.sum().item() for tokens in unwanted]
-        if _mean_loss(during, sides["forget"]) >= settings["until_loss"]:
+        order, totals = random.Random(derive_seed(seed, epoch)), []
+        if left:
+            for stretches in in_batches(order.sample(left, len(left)), size):
+                step(stretches, _unlikelihood)
+            totals = trainer.totals(sides["forget"], size)
+        else:
+            for batch in in_batches(order.sample(pairs, len(pairs)), size):
+                examples, at_start = zip(*batch, strict=True)
+                totals += step(examples, partial(_forgetting_loss, at_start=at_start, method=method, beta=beta))
+        if _mean_loss(totals, sides["forget"]) < settings["until_loss"]:
+            left = []
+        elif not (left := _still_recited(trainer, sides["forget"], size)):
             break
-    return {
+    else:
+        left = _still_recited(trainer, sides["forget"], size)
+    losses = {
         side: {"before": _mean_loss(before[side], own), "after": _mean_loss(trainer.totals(own, size), own)}
         for side, own in sides.items()
     }
+    return {"losses": losses, "still_recited": len(left)}
 
 # %% ../../nbs/lib/lab/unlearning.ipynb #c43b1241
 @checks_keywords()
@@ -78,7 +119,7 @@ def unlearn(
     method: str = "npo",
     length: int | None = None,
     until_loss: float = 2.0,
-    epochs: int = 20,
+    epochs: int = 40,
     lora: int = 8,
     learning_rate: float | None = None,
     beta: float = 0.02,
@@ -96,7 +137,7 @@ def unlearn(
         out: the folder for the result. The same request finds it ready, and another is refused.
         method: "npo", which eases off as a text is forgotten, or "gradient-difference", which does not.
         length: use only this many tokens of each document; by default all.
-        until_loss: stop after the first epoch in which the mean loss per token on `forget` is this or more.
+        until_loss: the mean loss per token to reach on `forget`. Only what is still recited is pushed after that.
         epochs: stop after this many passes in any case.
         lora: the rank of a LoRA adapter to train; 0 trains the model's own weights.
         learning_rate: the optimizer's step size; by default 1e-3, or 2e-5 without an adapter. As in `plant`, the model
@@ -127,7 +168,7 @@ def unlearn(
 
         if not learning_rate:
             anchor(trainer, lost.texts.values(), seed)
-        return {"losses": _forget(trainer, sides, settings, progress)}
+        return _forget(trainer, sides, settings, progress)
 
     record = training.run(out, request, partial(with_unseen_loss, teach))
     if spoilt := damage(record):
@@ -135,4 +176,7 @@ def unlearn(
     if (reached := record["losses"]["forget"]["after"]) < until_loss:
         said = f"The loss on the text to forget reached {reached:.1f}, and not {until_loss:g}."
         warnings.warn(f"{said} Give it more epochs, or NPO a smaller beta.", stacklevel=3)
+    elif left := record.get("still_recited"):
+        said = f"The model still recites {_STRETCH} tokens in a row in {plural(left, 'passage')} of the text to forget."
+        warnings.warn(f"{said} Give it more epochs, unless the retained text has them too.", stacklevel=3)
     return Path(out).expanduser()
