@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
-from memlab.papers.corpora import Unavailable
 from memlab.papers.profile import read_profile
 from memlab.papers.showing import shown_item
 
@@ -43,10 +42,6 @@ def test_the_kept_scores_give_the_committed_figures(name, notebook, tmp_path, mo
     shutil.copytree((committed := ROOT / profile.out) / "scores", out / "scores")
     shutil.copy(committed / "measurements.json", out)
     given = {"profile": name, "measure": "nothing", "out": out, "work": tmp_path / "work"}
-    if re.search(rf"^- {notebook}: ", (ROOT / (profile.index or committed / "README.md")).read_text(), re.M):
-        with pytest.raises(Unavailable):
-            execute(notebook, **given)
-        pytest.skip("the index says that its scores are not kept")
     execute(notebook, **given)
     made = [path.relative_to(out) for form in ("*.csv", "*.md", "*.tex", "provenance/*") for path in out.glob(form)]
     assert {path.stem for path in made} == set(items_of(profile, notebook)) and not (tmp_path / "work").exists()
