@@ -15,12 +15,13 @@ project = settings["project"]
 
 
 class BuildWithData(build_py):
-    """Copy data/ and the experiments into the wheel. A package_dir mapping would break editable installs."""
+    """Copy data/, the experiments and their scores into the wheel. A package_dir mapping would break editable installs."""
 
     def run(self) -> None:
         super().run()
-        for source, name in {"data": "_data", "nbs/experiments": "_experiments"}.items():
-            shutil.copytree(ROOT / source, Path(self.build_lib, "memlab", name), dirs_exist_ok=True, ignore=HIDDEN)
+        scores = {folder: f"_scores/{folder.parent.name}" for folder in ROOT.glob("figures/*/scores")}
+        for source, name in {ROOT / "data": "_data", ROOT / "nbs/experiments": "_experiments", **scores}.items():
+            shutil.copytree(source, Path(self.build_lib, "memlab", name), dirs_exist_ok=True, ignore=HIDDEN)
 
 
 def lines(value: str) -> list[str]:

@@ -4421,6 +4421,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'memlab.papers.running._run_once': ('lib/papers/running.html#_run_once', 'memlab/papers/running.py'),
                                        'memlab.papers.running._unfinished': ( 'lib/papers/running.html#_unfinished',
                                                                               'memlab/papers/running.py'),
+                                       'memlab.papers.running._unpack_scores': ( 'lib/papers/running.html#_unpack_scores',
+                                                                                 'memlab/papers/running.py'),
                                        'memlab.papers.running.chosen_notebooks': ( 'lib/papers/running.html#chosen_notebooks',
                                                                                    'memlab/papers/running.py'),
                                        'memlab.papers.running.notebook_folder': ( 'lib/papers/running.html#notebook_folder',

@@ -52,13 +52,13 @@ def test_from_a_wheel_the_smoke_profile_makes_every_item_and_the_same_without_th
     source.mkdir()
     elsewhere.mkdir()
     build = [sys.executable, "-m", "build", "--no-isolation"]  # the wheel is built from the source archive
-    subprocess.run(build, cwd=copy_of(source, "memlab", "data", "nbs"), check=True, capture_output=True)
+    subprocess.run(build, cwd=copy_of(source, "memlab", "data", "nbs", "figures"), check=True, capture_output=True)
     zipfile.ZipFile(next((source / "dist").glob("*.whl"))).extractall(installed)
     assert modules(installed) == modules(ROOT)
 
-    def reproduce(program, *arguments):
+    def reproduce(program, *arguments, profile="smoke"):
         environment = os.environ | {"PYTHONPATH": str(installed)}
-        command = [*program, "reproduce", *arguments, "--profile", "smoke"]
+        command = [*program, "reproduce", *arguments, "--profile", profile]
         done = subprocess.run(command, cwd=elsewhere, env=environment, capture_output=True, text=True)
         assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
@@ -80,6 +80,10 @@ def test_from_a_wheel_the_smoke_profile_makes_every_item_and_the_same_without_th
     reproduce(MEMLAB, "ablations", "--no-cache", "--out", "again")
     for name in ("text_ablations.csv", "text_figure4.csv", "text_figure5.csv", "text_members.csv"):
         assert (elsewhere / "again" / name).read_text() == (figures / name).read_text()
+
+    reproduce(MEMLAB, "text_table3", "--measure", "nothing", profile="cpu")
+    table = "figures/cpu/text_table3.csv"
+    assert (elsewhere / table).read_text() == (ROOT / table).read_text()
 
 
 @pytest.mark.long

@@ -9,6 +9,7 @@ __all__ = ['write_index', 'notebook_folder', 'chosen_notebooks', 'reproduce']
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -194,6 +195,11 @@ def _rebuilt(outcomes: pd.DataFrame, results: Path) -> str:
         f"{said}\nNot rebuilt, for want of scores: {skipped}. `--measure missing` measures them." if skipped else said
     )
 
+# %% ../../nbs/lib/papers/running.ipynb #5e10b388
+def _unpack_scores(shipped: Path, results: Path) -> None:
+    if shipped.is_dir() and not (results / "scores").exists():
+        shutil.copytree(shipped, results / "scores")
+
 # %% ../../nbs/lib/papers/running.ipynb #08ba8b7c
 @checks_keywords()
 def reproduce(
@@ -235,6 +241,8 @@ def reproduce(
     with folder.locked():
         progress: Json = {}
         (folder.path / "notebooks").mkdir(exist_ok=True)
+        if not out:
+            _unpack_scores(shipped_data().with_name("_scores") / settings.name, results)
         if measure != "nothing" and (timed := settings.minutes.keys() & {path.stem for path in notebooks}):
             print(_estimate(settings, timed, measure if cache else "afresh"), flush=True)
         again = bool(names) or not cache or measure == "nothing"
