@@ -15,7 +15,7 @@ project = settings["project"]
 
 
 class BuildWithData(build_py):
-    """Copy data/, the experiments and their scores into the wheel. A package_dir mapping would break editable installs."""
+    """Copy data, experiments and scores into the wheel. A package_dir mapping would break editable installs."""
 
     def run(self) -> None:
         super().run()
