@@ -34,7 +34,8 @@ def tests_of(scores: pd.DataFrame, model: str) -> pd.DataFrame:
         own = scores[(scores.model == model) & (scores.condition == condition)].dropna(subset=measure)
         targets, controls = (side * own[measure][own.group == group] for group in GROUPS)
         both = np.append(targets, controls)
-        p = group_test(targets.clip(lower=np.median(both)), controls.clip(lower=np.median(both)))
+        least = np.median(both) if measure == "loss" else None
+        p = group_test(targets.clip(lower=least), controls.clip(lower=least))
         lead = float(auc(both, len(targets)))
         rows.append([condition, measure, side, min(p * len(_TESTS), 1.0), lead])
     return pd.DataFrame(rows, columns=["condition", "measure", "side", "p", "auc"])
